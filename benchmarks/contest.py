@@ -20,7 +20,7 @@ import torch
 from benchmarks.peers.models import ODD_CHANNELS
 from dfl_dist import Config
 from dfl_dist.config.resolved import select
-from dfl_dist.data.sources import DataSettings, load_dataset
+from dfl_dist.data.sources.loading import DataSettings, load_dataset
 from dfl_dist.store.folder import read_metrics, read_summary
 from dfl_dist.training.problem import Problem
 

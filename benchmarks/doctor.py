@@ -16,8 +16,8 @@ from dfl_dist.comm.join import join
 from dfl_dist.doctor.estimate import Rehearsal
 from dfl_dist.local.arithmetic import keep_freed_memory, tensor_float
 from dfl_dist.local.threads import Threads
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 # The first two are too long to be played whole, so their steps are sampled. The third is mostly mixing.
 JOBS = {

@@ -19,8 +19,8 @@ from dfl_dist.federation.round import Round
 from dfl_dist.federation.verbs import Federation
 from dfl_dist.local.arithmetic import keep_freed_memory
 from dfl_dist.local.threads import Threads
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 EPOCH = "an epoch of SAM on `eager`"
 RULES = {
@@ -72,7 +72,7 @@ def main() -> None:
     )
     print("|---|---|---|---|---|---|")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["dfl_dist.training.setup", "sklearn.metrics"])
+    context.set_forkserver_preload(["dfl_dist.training.preparation.rank", "sklearn.metrics"])
     with context.Pool(1, maxtasksperchild=1) as pool:
         print(f"| {EPOCH} | {pool.apply(measure, (EPOCH, few, 2))[0]:.2f} | | | | |", flush=True)
         for name in RULES:

@@ -18,8 +18,8 @@ from dfl_dist.local.arithmetic import keep_freed_memory
 from dfl_dist.local.chain import Chain
 from dfl_dist.local.layout import Layout
 from dfl_dist.local.native.compiler import load_library
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 
 def peak_flops() -> float:

@@ -13,7 +13,7 @@ from pyarrow import csv, parquet
 
 from dfl_dist.config import Config
 from dfl_dist.config.resolved import select
-from dfl_dist.data.sources import DataSettings, load_dataset
+from dfl_dist.data.sources.loading import DataSettings, load_dataset
 
 KEYS = {"target_column": "outcome", "client_column": "site", "model": "linear"}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from dfl_dist.algorithms.base import Algorithm
 from dfl_dist.config import Config, plugins
-from dfl_dist.config.given import declared_keys
+from dfl_dist.config.config import declared_keys
 from dfl_dist.config.identity import later_defaults
 from dfl_dist.config.keys import ALGORITHM_DEFAULTS, Keys
 from dfl_dist.config.resolved import ResolvedConfig

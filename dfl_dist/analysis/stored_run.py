@@ -22,8 +22,8 @@ from dfl_dist.models.pretrained import located, same_base
 from dfl_dist.randomness import generator
 from dfl_dist.store.folder import CONFIG, MODEL
 from dfl_dist.store.weights import load_weights, summary_of_model
-from dfl_dist.training.model_file import misfit, put_weights
 from dfl_dist.training.problem import Problem
+from dfl_dist.training.saving.model_file import misfit, put_weights
 
 # The keys that say where a run's parts are now.
 _PARTS = {

@@ -49,10 +49,10 @@ class LossSurface:
         """The mean loss and the task's headline metric, at the weights as they stand."""
         with self._full_precision():
             parts = [
-                self.task.marks(scores, y, self._loss(scores, y)) for scores, y in self._outputs(samples)
+                self.task.outcomes(scores, y, self._loss(scores, y)) for scores, y in self._outputs(samples)
             ]
-        marks = torch.cat(parts).cpu().numpy()
-        return self.task.measure("loss", marks), self.task.measure(self.task.headline, marks)
+        outcomes = torch.cat(parts).cpu().numpy()
+        return self.task.measure("loss", outcomes), self.task.measure(self.task.headline, outcomes)
 
     def hessian_product(self, samples: Samples, vector: np.ndarray) -> np.ndarray:
         flat = torch.tensor(vector, dtype=self.dtype, device=self.device)

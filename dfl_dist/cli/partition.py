@@ -15,7 +15,7 @@ from dfl_dist.store.folder import write_atomically
 from dfl_dist.store.tables import as_csv
 
 if TYPE_CHECKING:
-    from dfl_dist.analysis.holdings import Holdings
+    from dfl_dist.analysis.partition_stats import PartitionStats
 
 _SHOWN_CLIENTS, _SHOWN_CLASSES = 20, 3
 
@@ -30,27 +30,27 @@ def main(argv: Sequence[str]) -> int:
     options, keys = parser.parse_keys(argv)
     config = load_config(options.config, keys)
 
-    from dfl_dist.analysis.holdings import count_holdings  # torch and matplotlib take seconds
-    from dfl_dist.analysis.holdings_figure import draw
+    from dfl_dist.analysis.partition_figure import draw
+    from dfl_dist.analysis.partition_stats import partition_stats  # torch and matplotlib take seconds
 
-    holdings = count_holdings(config)
+    stats = partition_stats(config)
     try:
         options.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"out: {options.out} cannot be a folder: {error.strerror}. Give another.") from None
-    _show_clients(holdings)
-    show("partition", holdings.description)
-    show("clients", f"{len(holdings.clients):,}")
-    show("training samples", _spread(holdings.sizes["train"]) + f"; {holdings.sizes['train'].sum():,} in all")
-    if holdings.classes:
+    _show_clients(stats)
+    show("partition", stats.description)
+    show("clients", f"{len(stats.clients):,}")
+    show("training samples", _spread(stats.sizes["train"]) + f"; {stats.sizes['train'].sum():,} in all")
+    if stats.classes:
         show(
             "classes",
-            _spread(np.count_nonzero(holdings.counts, axis=1)) + f"; {len(holdings.classes):,} in all",
+            _spread(np.count_nonzero(stats.counts, axis=1)) + f"; {len(stats.classes):,} in all",
         )
-        show("class skew", f"{holdings.skew:.3f} (0 if every client has the same class shares, and below 1)")
-    write_atomically(options.out / "partition.csv", as_csv(holdings.rows()).encode(errors="backslashreplace"))
+        show("class skew", f"{stats.skew:.3f} (0 if every client has the same class shares, and below 1)")
+    write_atomically(options.out / "partition.csv", as_csv(stats.rows()).encode(errors="backslashreplace"))
     show("table", options.out / "partition.csv")
-    save_figure(options.out / "partition", lambda: draw(holdings))
+    save_figure(options.out / "partition", lambda: draw(stats))
     return 0
 
 
@@ -60,23 +60,21 @@ def _spread(counts: np.ndarray) -> str:
     return f"{counts.min():,} to {counts.max():,} a client, median {np.median(counts):,.10g}"
 
 
-def _show_clients(holdings: "Holdings") -> None:
-    from dfl_dist.analysis.holdings_figure import shortened
+def _show_clients(stats: "PartitionStats") -> None:
+    from dfl_dist.analysis.partition_figure import shortened
 
     table = Table("client", box=None, pad_edge=False)
-    for name in holdings.sizes:
+    for name in stats.sizes:
         table.add_column(name, justify="right")
-    if holdings.classes:
-        table.add_column(f"training samples by {holdings.kind}")
-    for client, name in enumerate(holdings.clients[:_SHOWN_CLIENTS]):
-        counts = holdings.counts[client]
+    if stats.classes:
+        table.add_column(f"training samples by {stats.kind}")
+    for client, name in enumerate(stats.clients[:_SHOWN_CLIENTS]):
+        counts = stats.counts[client]
         held = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        words = [
-            f"{shortened(holdings.classes[place])} ({counts[place]:,})" for place in held[:_SHOWN_CLASSES]
-        ]
+        words = [f"{shortened(stats.classes[place])} ({counts[place]:,})" for place in held[:_SHOWN_CLASSES]]
         words += [f"{len(held) - _SHOWN_CLASSES:,} more"] * (len(held) > _SHOWN_CLASSES)
-        sizes = (f"{sizes[client]:,}" for sizes in holdings.sizes.values())
+        sizes = (f"{sizes[client]:,}" for sizes in stats.sizes.values())
         table.add_row(shortened(name), *sizes, *[", ".join(words)] * bool(words))
     console.print(table)
-    more = len(holdings.clients) - _SHOWN_CLIENTS
+    more = len(stats.clients) - _SHOWN_CLIENTS
     console.print(f"and {more:,} more in partition.csv\n" if more > 0 else "")

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dfl_dist import console
+from dfl_dist.cluster.memory_check import require_room
 from dfl_dist.cluster.profile import Profile
-from dfl_dist.cluster.room import require_room
 from dfl_dist.cluster.status import Status
 from dfl_dist.cluster.sweep_file import blaming
 from dfl_dist.config import Config, plugins
@@ -55,11 +55,11 @@ def check_points(
     A point that is still to run must fit in the memory that `profile` asks for, or without one on this machine.
     Some point must be able to give the sweep's `metric`.
     """
-    from dfl_dist.training.best import best_metric
-    from dfl_dist.training.evaluation import built_in_metrics, has_own_scalars
+    from dfl_dist.training.evaluation.best_round import best_metric
+    from dfl_dist.training.evaluation.mean_model import built_in_metrics, has_own_scalars
     from dfl_dist.training.problem import Problem
-    from dfl_dist.training.record import identity_of
-    from dfl_dist.training.resume import check_earlier_run
+    from dfl_dist.training.saving.record import identity_of
+    from dfl_dist.training.saving.resume import check_earlier_run
 
     costs, metrics, own_scalars = {}, set(), False
     loaded, dataset = None, None
@@ -103,7 +103,7 @@ def _object_to_metric(metric: str, metrics: set[str], own_scalars: bool) -> None
 
 def _cost(problem: Problem, memory_bytes: int) -> Cost:
     from dfl_dist.local.network import stored_entries
-    from dfl_dist.training.memory import kept_optimizer_bytes
+    from dfl_dist.training.preparation.memory import kept_optimizer_bytes
 
     config, algorithm = problem.config, problem.algorithm
     kept = algorithm.models_kept + problem.messages.models_kept
@@ -127,9 +127,9 @@ def _data_keys(config: Config) -> str:
 def _load(config: Config, download: bool) -> Dataset | None:
     import torch
 
-    from dfl_dist.data.builtin import is_on_disk
     from dfl_dist.data.dataset import Dataset, Samples
-    from dfl_dist.data.sources import DataSettings, load_dataset
+    from dfl_dist.data.sources.built_in import is_on_disk
+    from dfl_dist.data.sources.loading import DataSettings, load_dataset
 
     name = config.dataset
     if plugins.is_pretrained(config.model):

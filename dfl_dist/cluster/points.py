@@ -10,8 +10,8 @@ from typing import Any
 
 from dfl_dist import algorithms
 from dfl_dist.cluster.sweep_file import Sweep, blaming
+from dfl_dist.config.config import Config, canonical_names, declared_keys
 from dfl_dist.config.flags import load_config, read_yaml
-from dfl_dist.config.given import Config, canonical_names, declared_keys
 from dfl_dist.config.identity import idle_keys, run_folder
 from dfl_dist.config.keys import EXECUTION_KEYS, FIRST_KEYS, MESSAGE_PARTS, Keys
 from dfl_dist.config.plugins import PartKey

@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import yaml
 
 from dfl_dist.config import plugins
-from dfl_dist.config.given import Config, canonical_names, declared_keys
+from dfl_dist.config.config import Config, canonical_names, declared_keys
 from dfl_dist.config.keys import ALGORITHMS, Keys
 from dfl_dist.console import is_first_rank
 from dfl_dist.errors import InputError

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dfl_dist.config import plugins
-from dfl_dist.config.given import Config, declared_keys
+from dfl_dist.config.config import Config, declared_keys
 from dfl_dist.config.keys import (
     ALGORITHM_DEFAULTS,
     ALGORITHMS,

@@ -1,5 +1,6 @@
 """Every built-in key: its type, range, default and meaning. Help and the key reference come from here."""
 
+import warnings
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -117,6 +118,8 @@ def _numbers(value: Any) -> Any:
     return value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
 
 
+# The key `schema` hides a deprecated method of pydantic.
+warnings.filterwarnings("ignore", 'Field name "schema" in "(Keys|Config)"')
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Columns = str | list[str] | None
 
@@ -223,6 +226,19 @@ class Keys(BaseModel):
     client_column: str | None = _data(None, "a table's column that names each row's client")
     split_column: str | None = _data(None, "a table's column that holds train, val or test")
     text_column: str | None = _data(None, "a table's column of text")
+    prompt_column: _Columns = _data(
+        None,
+        "a table's column, or several, given to a language model before text_column, and left out of the loss",
+    )
+    group_column: str | None = _data(
+        None, "a table's column, such as a patient's id, whose rows stay in one split and one client"
+    )
+    positive_class: str | None = _data(
+        None, "the positive one of two classes; None: the larger number, or by meaning, as yes against no"
+    )
+    schema: str | None = _data(  # type: ignore[assignment]
+        None, "a YAML file that says how a table is read; what it leaves out is inferred"
+    )
     drop_columns: _Columns = _data(None, "a table's columns to leave out")
     max_length: int | None = _data(
         None,

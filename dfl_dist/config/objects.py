@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dfl_dist.config.facts import Facts, is_module
 from dfl_dist.config.keys import ALGORITHMS, MESSAGE_PARTS
+from dfl_dist.config.running_code import CodeDescriber, is_module
 from dfl_dist.errors import InputError
 
 PARTS = ("algorithm", "loss", *MESSAGE_PARTS)
@@ -80,7 +80,7 @@ def _reference(value: Any) -> str:
     if name := _importable_name(value):
         built_in = {f"dfl_dist.algorithms.{path}": key for key, path in ALGORITHMS.items()}
         return built_in.get(name, name)
-    digest = hashlib.sha256(repr(Facts().of(value)).encode()).hexdigest()
+    digest = hashlib.sha256(repr(CodeDescriber().of(value)).encode()).hexdigest()
     named = value.func if isinstance(value, partial) else value
     word = re.sub(r"\W|^\d", "", getattr(named, "__name__", type(named).__name__), flags=re.ASCII)
     reference = f"<python {digest[:12]}>:{word or 'part'}"

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from dfl_dist.config.given import Config
+from dfl_dist.config.config import Config
 from dfl_dist.config.identity import later_defaults
 from dfl_dist.config.keys import Keys
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfl_dist.data.arrays import has_channels_last
 from dfl_dist.data.dataset import Dataset, Samples
 from dfl_dist.data.inputs import Inputs, each, example_of, pieces, subset, tensors_in, with_first
 from dfl_dist.data.padding import lengths, mask_of, trimmed
+from dfl_dist.data.sources.arrays import has_channels_last
 
 PADDING = 4
 

@@ -23,6 +23,10 @@ class DataSettings:
     client_column: str | None = None
     split_column: str | None = None
     text_column: str | None = None
+    prompt_column: str | list[str] | None = None
+    group_column: str | None = None
+    positive_class: str | None = None
+    schema: str | None = None
     drop_columns: str | list[str] | None = None
     max_length: int | None = None
     image_size: int | None = None

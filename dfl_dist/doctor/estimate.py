@@ -22,7 +22,7 @@ from dfl_dist.local.engine import Engine
 from dfl_dist.local.replay import GPU_STREAMS
 from dfl_dist.local.work_space import TrainingCall
 from dfl_dist.messages.messenger import NothingArrived
-from dfl_dist.training import memory
+from dfl_dist.training.preparation import memory
 from dfl_dist.training.problem import Problem
 
 SAMPLE_SECONDS = 0.5  # a sample grows until it takes this long

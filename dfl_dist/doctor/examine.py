@@ -27,8 +27,8 @@ from dfl_dist.local.replay import GPU_STREAMS
 from dfl_dist.local.threads import Threads
 from dfl_dist.local.traits import brief
 from dfl_dist.randomness import seeded
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 _CONVOLUTIONS = {"model": "cnn", "momentum": 0.9, "augment": True}  # what the default job does not try
 _MOST_CLIENTS = 1024  # the default data set has a sample for each

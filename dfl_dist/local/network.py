@@ -30,7 +30,7 @@ class Network:
     ) -> None:
         self.loss, self.traits, self.device, self.dtype = loss, traits, device, dtype
         self.whole = enter_training(
-            module.to(device), traits.resting
+            module.to(device), traits.in_eval_mode
         )  # takes samples, which `module` may not
         self._use(self.whole)
         self._base_sums: dict[str, int] = {}
@@ -100,7 +100,7 @@ class Network:
         try:
             yield
         finally:
-            enter_training(self.module, self.traits.resting)
+            enter_training(self.module, self.traits.in_eval_mode)
 
     @contextmanager
     def guarding_constants(self) -> Iterator[None]:

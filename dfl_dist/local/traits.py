@@ -28,7 +28,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 class Traits:
     """The properties of a model that decide how it is federated, and which engines can train it."""
 
-    resting: frozenset[str]  # the parts that stay in eval mode
+    in_eval_mode: frozenset[str]  # the parts that stay in eval mode
     own_buffers: tuple[str, ...]  # the tensors, besides its weights, that each client holds for itself
     changes_buffers: bool  # whether training's changes to them are kept
     draws_random: bool
@@ -46,7 +46,7 @@ def probe(
     loss: Loss,
     batch: tuple[Tensor, Tensor],
     sizes: set[int],
-    resting: frozenset[str] = frozenset(),
+    in_eval_mode: frozenset[str] = frozenset(),
     original: nn.Module | None = None,
 ) -> Traits:
     """Try a copy of the module on a few real samples, and refuse a model that cannot be federated.
@@ -54,7 +54,7 @@ def probe(
     The module is in the modes of training. `sizes` are those of the run's smallest and largest batch, and
     `original` is the caller's module, of which this is a copy.
     """
-    originals, module = [module, module if original is None else original], stirred(module)
+    originals, module = [module, module if original is None else original], with_perturbed_weights(module)
     (x, labels), trial = batch, copy_module(module)
     has_hooks = _has_hooks(trial)
     versions = [weight._version for weight in trial.parameters()]
@@ -77,13 +77,13 @@ def probe(
         "the model changes its own attributes when it is called": remembered,
     }
     reason = next((reason for reason, holds in reasons.items() if holds), None)
-    enter_training(trial, resting)
+    enter_training(trial, in_eval_mode)
     if not reason and follows_batch_size(trial, x, sizes):
         reason = "what the model does depends on the size of its batch"
     unbatchable = reason or why_vmap_differs(trial, loss, x, labels, losses.detach())
     return Traits(
-        resting,
-        own_buffers=_own_buffers(module, changed, resting),
+        in_eval_mode,
+        own_buffers=_own_buffers(module, changed, in_eval_mode),
         changes_buffers=bool(changed),
         draws_random=draws_random or not repeats,
         has_hooks=has_hooks,
@@ -96,7 +96,7 @@ def probe(
     )
 
 
-def stirred(module: nn.Module) -> nn.Module:
+def with_perturbed_weights(module: nn.Module) -> nn.Module:
     """A copy with slightly other weights. First ones hide much, where they are zero or equal to a teacher's."""
     trial = copy_module(module)
     with seeded(0), torch.no_grad():
@@ -213,11 +213,13 @@ def _changed_tensors(trial: nn.Module, module: nn.Module) -> set[str]:
     return changed
 
 
-def _own_buffers(module: nn.Module, changed: Collection[str], resting: Collection[str]) -> tuple[str, ...]:
+def _own_buffers(
+    module: nn.Module, changed: Collection[str], in_eval_mode: Collection[str]
+) -> tuple[str, ...]:
     """Where some change, the others may do so later. One with infinities is a mask, which has no average."""
     buffers = dict(module.named_buffers()) if changed else {}
     others = {name for name, b in buffers.items() if not b.is_sparse and b.isfinite().all()}
-    others = {name for name in others if name.rpartition(".")[0] not in resting}
+    others = {name for name in others if name.rpartition(".")[0] not in in_eval_mode}
     return tuple(name for name in tensors_of(module) if name in changed or name in others)
 
 

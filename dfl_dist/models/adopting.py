@@ -63,9 +63,9 @@ def adopt(
     share_frozen(module, x)
 
 
-def settle_buffers(module: nn.Module, resting: Collection[str], x: Tensor, classes: int) -> Tensor:
+def settle_buffers(module: nn.Module, in_eval_mode: Collection[str], x: Tensor, classes: int) -> Tensor:
     """Keep what one call gives to buffers that have no shape or no finite value yet. Returns that call's scores."""
-    trial, before = enter_training(_copy(module), resting), dict(module.named_buffers())
+    trial, before = enter_training(_copy(module), in_eval_mode), dict(module.named_buffers())
     with seeded(0):
         scores = try_scores(trial, x)
     layers, tried = dict(module.named_modules()), dict(trial.named_modules())

@@ -78,14 +78,14 @@ def scores_come_later(module: nn.Module, x: Inputs, classes: int) -> bool:
     return any(fits) and not fits[0]
 
 
-def resting_parts(module: nn.Module, name: str = "", parent_rests: bool = False) -> Iterator[str]:
+def eval_mode_parts(module: nn.Module, name: str = "", parent_rests: bool = False) -> Iterator[str]:
     """The parts that are frozen and in eval mode, by name. A part without parameters follows its parent."""
     weights = list(module.parameters())
     rests = not (module.training or any(w.requires_grad for w in weights)) if weights else parent_rests
     if rests:
         yield name
     for child_name, child in module.named_children():
-        yield from resting_parts(child, f"{name}.{child_name}".removeprefix("."), rests)
+        yield from eval_mode_parts(child, f"{name}.{child_name}".removeprefix("."), rests)
 
 
 def norms_with_statistics(module: nn.Module) -> set[str]:
@@ -93,9 +93,9 @@ def norms_with_statistics(module: nn.Module) -> set[str]:
     return {name for name, part in module.named_modules() if getattr(part, "track_running_stats", False)}
 
 
-def enter_training(module: nn.Module, resting: Collection[str]) -> nn.Module:
+def enter_training(module: nn.Module, in_eval_mode: Collection[str]) -> nn.Module:
     module.train()  # its own, since a model may override it
-    for name, part in module.named_modules() if resting else ():
-        if name in resting:
+    for name, part in module.named_modules() if in_eval_mode else ():
+        if name in in_eval_mode:
             part.training = False
     return module

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from dfl_dist.data.arrays import has_channels_last
+from dfl_dist.data.sources.arrays import has_channels_last
 from dfl_dist.errors import InputError
 from dfl_dist.models.transformer import Transformer
 

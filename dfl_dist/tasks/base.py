@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dfl_dist.errors import InputError
 
-# The columns that every task's marks begin with. A task's own follow.
+# The columns that every task's outcomes begin with. A task's own follow.
 LOSS, SOUND, OWN = 0, 1, 2
 
 
@@ -17,7 +17,7 @@ LOSS, SOUND, OWN = 0, 1, 2
 class Task:
     """What a model is trained for. Its fields are plain data, and are stored with the model.
 
-    Evaluation reduces each sample to its marks, which are a few numbers, and computes every metric from them.
+    Evaluation reduces each sample to its outcomes, which are a few numbers, and computes every metric from them.
     So a metric is exact over all ranks and for any subset of the samples, and no scores are kept.
     """
 
@@ -51,19 +51,19 @@ class Task:
                 f"the data's targets, but gave {tuple(scores.shape)}."
             )
 
-    def marks(self, scores: Tensor, y: Tensor, losses: Tensor) -> Tensor:
+    def outcomes(self, scores: Tensor, y: Tensor, losses: Tensor) -> Tensor:
         """A row of float64 for each sample: its loss, whether its scores are finite, and the task's own columns."""
-        return torch.column_stack([part.double() for part in (losses, *self._marks(scores, y))])
+        return torch.column_stack([part.double() for part in (losses, *self._outcomes(scores, y))])
 
-    def measure(self, metric: str, marks: np.ndarray) -> float:
-        """A metric over the samples with these marks. It is NaN where it is undefined."""
-        if not len(marks):
+    def measure(self, metric: str, outcomes: np.ndarray) -> float:
+        """A metric over the samples with these outcomes. It is NaN where it is undefined."""
+        if not len(outcomes):
             return np.nan
         with np.errstate(all="ignore"):
-            return float(getattr(self, f"_{metric}")(marks))
+            return float(getattr(self, f"_{metric}")(outcomes))
 
-    def _marks(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def _loss(self, marks: np.ndarray) -> float:
-        return marks[:, LOSS].mean()
+    def _loss(self, outcomes: np.ndarray) -> float:
+        return outcomes[:, LOSS].mean()

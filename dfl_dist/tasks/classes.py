@@ -63,40 +63,40 @@ class Classification(Task):
         """The number of the output that wins."""
         return scores.argmax(dim=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
 
-    def _marks(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         sound = scores.amax(dim=1).isfinite()  # minus infinity may rule some classes out
-        marks = sound, self.ranks(y), torch.where(sound, self.ranks(self.answers(scores)), -1)
+        outcomes = sound, self.ranks(y), torch.where(sound, self.ranks(self.answers(scores)), -1)
         if len(self.classes) != 2:
-            return marks
+            return outcomes
         shares = self.probabilities(scores)
-        return *marks, shares[:, int(self.numbers[1].clamp(0, shares.shape[1] - 1))]
+        return *outcomes, shares[:, int(self.numbers[1].clamp(0, shares.shape[1] - 1))]
 
-    def recalls(self, marks: np.ndarray) -> np.ndarray:
+    def recalls(self, outcomes: np.ndarray) -> np.ndarray:
         """The accuracy on each class's samples, or NaN for a class that has none."""
-        right, true, _ = self._counts(marks)
+        right, true, _ = self._counts(outcomes)
         with np.errstate(invalid="ignore"):
             return right / true
 
-    def _counts(self, marks: np.ndarray) -> list[np.ndarray]:
+    def _counts(self, outcomes: np.ndarray) -> list[np.ndarray]:
         """For each class: its right answers, its samples, and how often it is the answer."""
-        truth, answer = marks[:, [TRUTH, ANSWER]].T.astype(np.int64)
+        truth, answer = outcomes[:, [TRUTH, ANSWER]].T.astype(np.int64)
         parts = truth[truth == answer], truth, answer[answer >= 0]
         return [np.bincount(part, minlength=len(self.classes)) for part in parts]
 
-    def _accuracy(self, marks: np.ndarray) -> float:
-        return (marks[:, TRUTH] == marks[:, ANSWER]).mean()
+    def _accuracy(self, outcomes: np.ndarray) -> float:
+        return (outcomes[:, TRUTH] == outcomes[:, ANSWER]).mean()
 
-    def _f1(self, marks: np.ndarray) -> float:
+    def _f1(self, outcomes: np.ndarray) -> float:
         """The positive class's, or else the mean over the classes that are true or answered."""
-        right, true, answered = self._counts(marks)
+        right, true, answered = self._counts(outcomes)
         scores = 2 * right / (true + answered)
         return scores[1] if len(scores) == 2 else defined_mean(scores)
 
-    def _auroc(self, marks: np.ndarray) -> float:
-        return _ranking("roc_auc_score")(marks[:, TRUTH], marks[:, _SCORE])
+    def _auroc(self, outcomes: np.ndarray) -> float:
+        return _ranking("roc_auc_score")(outcomes[:, TRUTH], outcomes[:, _SCORE])
 
-    def _auprc(self, marks: np.ndarray) -> float:
-        return _ranking("average_precision_score")(marks[:, TRUTH], marks[:, _SCORE])
+    def _auprc(self, outcomes: np.ndarray) -> float:
+        return _ranking("average_precision_score")(outcomes[:, TRUTH], outcomes[:, _SCORE])
 
 
 @dataclass(frozen=True)
@@ -120,22 +120,22 @@ class Multilabel(Task):
     def probabilities(self, scores: Tensor) -> Tensor:
         return scores.reshape(len(scores), -1)[:, : len(self.classes)].double().sigmoid()
 
-    def _marks(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         shares = self.probabilities(scores)
         return ~shares.isnan().any(dim=1), y, shares
 
-    def _over_labels(self, measure: Callable[[np.ndarray, np.ndarray], float], marks: np.ndarray) -> float:
-        truths, shares = np.split(marks[:, OWN:].T, 2)
+    def _over_labels(self, measure: Callable[[np.ndarray, np.ndarray], float], outcomes: np.ndarray) -> float:
+        truths, shares = np.split(outcomes[:, OWN:].T, 2)
         return np.nan if np.isnan(shares).any() else defined_mean(list(map(measure, truths, shares)))
 
-    def _f1(self, marks: np.ndarray) -> float:
-        return self._over_labels(lambda y, p: 2 * y[p > 0.5].sum() / (y.sum() + (p > 0.5).sum()), marks)
+    def _f1(self, outcomes: np.ndarray) -> float:
+        return self._over_labels(lambda y, p: 2 * y[p > 0.5].sum() / (y.sum() + (p > 0.5).sum()), outcomes)
 
-    def _auroc(self, marks: np.ndarray) -> float:
-        return self._over_labels(_ranking("roc_auc_score"), marks)
+    def _auroc(self, outcomes: np.ndarray) -> float:
+        return self._over_labels(_ranking("roc_auc_score"), outcomes)
 
-    def _auprc(self, marks: np.ndarray) -> float:
-        return self._over_labels(_ranking("average_precision_score"), marks)
+    def _auprc(self, outcomes: np.ndarray) -> float:
+        return self._over_labels(_ranking("average_precision_score"), outcomes)
 
 
 def defined_mean(values: np.ndarray | list[float]) -> float:

@@ -39,17 +39,17 @@ class PerPosition(Task):
                 f"position and class, but gave {tuple(scores.shape)}. The classes may also be the second axis."
             )
 
-    def _marks(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         best, answers = classes_last(scores, y).max(dim=-1)
         counts, sound = (y != LEFT_OUT).flatten(1), best.isfinite().flatten(1)
         right = (answers == y).flatten(1) & sound
         return (sound | ~counts).all(1), counts.sum(1), right.sum(1), position_cross_entropy(scores, y)
 
-    def _loss(self, marks: np.ndarray) -> float:
-        return _over_positions(marks, LOSS)
+    def _loss(self, outcomes: np.ndarray) -> float:
+        return _over_positions(outcomes, LOSS)
 
-    def _accuracy(self, marks: np.ndarray) -> float:
-        return marks[:, _RIGHT].sum() / marks[:, _POSITIONS].sum()
+    def _accuracy(self, outcomes: np.ndarray) -> float:
+        return outcomes[:, _RIGHT].sum() / outcomes[:, _POSITIONS].sum()
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class NextToken(PerPosition):
     def strata(self, y: Tensor) -> np.ndarray:
         return np.zeros(len(y), dtype=np.int64)
 
-    def _perplexity(self, marks: np.ndarray) -> float:
-        return np.exp(_over_positions(marks, _ENTROPY))
+    def _perplexity(self, outcomes: np.ndarray) -> float:
+        return np.exp(_over_positions(outcomes, _ENTROPY))
 
 
-def _over_positions(marks: np.ndarray, column: int) -> float:
-    return marks[:, column] @ marks[:, _POSITIONS] / marks[:, _POSITIONS].sum()
+def _over_positions(outcomes: np.ndarray, column: int) -> float:
+    return outcomes[:, column] @ outcomes[:, _POSITIONS] / outcomes[:, _POSITIONS].sum()

@@ -50,21 +50,21 @@ class Regression(Task):
         first = y[:, 0].numpy()
         return np.searchsorted(np.quantile(first, np.arange(1, _STRATA) / _STRATA), first)
 
-    def _marks(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         truth, values = self.values(y), self.values(scores)
         return values.isfinite().all(dim=1), truth, values - truth
 
-    def _rmse(self, marks: np.ndarray) -> float:
-        return np.sqrt(np.square(_errors(marks)).mean(axis=0)).mean()
+    def _rmse(self, outcomes: np.ndarray) -> float:
+        return np.sqrt(np.square(_errors(outcomes)).mean(axis=0)).mean()
 
-    def _mae(self, marks: np.ndarray) -> float:
-        return np.abs(_errors(marks)).mean()
+    def _mae(self, outcomes: np.ndarray) -> float:
+        return np.abs(_errors(outcomes)).mean()
 
-    def _r2(self, marks: np.ndarray) -> float:
-        truth, errors = np.split(marks[:, OWN:], 2, axis=1)
+    def _r2(self, outcomes: np.ndarray) -> float:
+        truth, errors = np.split(outcomes[:, OWN:], 2, axis=1)
         varies = np.ptp(truth, axis=0) > 0
         return defined_mean(np.where(varies, 1 - np.square(errors).mean(axis=0) / truth.var(axis=0), np.nan))
 
 
-def _errors(marks: np.ndarray) -> np.ndarray:
-    return np.split(marks[:, OWN:], 2, axis=1)[1]
+def _errors(outcomes: np.ndarray) -> np.ndarray:
+    return np.split(outcomes[:, OWN:], 2, axis=1)[1]

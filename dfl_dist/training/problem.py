@@ -13,18 +13,18 @@ from dfl_dist.config import Config, plugins
 from dfl_dist.config.identity import run_folder
 from dfl_dist.config.keys import BUILT_IN, FROM_PYTHON
 from dfl_dist.config.resolved import ResolvedConfig, select
-from dfl_dist.data import partition
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.dataset import Dataset
-from dfl_dist.data.partition import PartitionSettings, count_clients
-from dfl_dist.data.sources import DataSettings, load_dataset
+from dfl_dist.data.sources.loading import DataSettings, load_dataset
+from dfl_dist.data.splits import partition
+from dfl_dist.data.splits.partition import PartitionSettings, count_clients
 from dfl_dist.local import traits
 from dfl_dist.local.choose import RunLength
 from dfl_dist.local.schedule import Sampling
 from dfl_dist.messages.rules import MessageRules
 from dfl_dist.models import build_model
 from dfl_dist.models.adopting import adopt, own_copy, settle_buffers
-from dfl_dist.models.calling import enter_training, resting_parts
+from dfl_dist.models.calling import enter_training, eval_mode_parts
 from dfl_dist.models.finetuning import apply_finetune, holds_base_in_bf16
 from dfl_dist.randomness import seeded
 from dfl_dist.store.checkpoint import stored_identity
@@ -34,12 +34,12 @@ from dfl_dist.tasks.losses import Balanced, Loss, users_loss
 from dfl_dist.tasks.registry import TASKS
 from dfl_dist.tasks.regression import Regression
 from dfl_dist.topology import GraphSettings, Topology, read_graph
-from dfl_dist.training.data_checks import check_data, choose_partition, default_clients
-from dfl_dist.training.first_part import find_first_part
-from dfl_dist.training.model_file import describe_forward, describe_inputs, made_up_inputs
-from dfl_dist.training.provenance import describe_code, describe_module, weights_checksum
-from dfl_dist.training.start import Start, read_base, read_start
-from dfl_dist.training.trial import Trial, try_model
+from dfl_dist.training.preparation.data_checks import check_data, choose_partition, default_clients
+from dfl_dist.training.preparation.frozen_part import find_first_part
+from dfl_dist.training.preparation.init_from import Start, read_base, read_start
+from dfl_dist.training.preparation.trial import Trial, try_model
+from dfl_dist.training.saving.model_file import describe_forward, describe_inputs, made_up_inputs
+from dfl_dist.training.saving.provenance import describe_code, describe_module, weights_checksum
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Problem:
                 self.sources["first weights"] = weights_checksum(self.model)
             module = f"{self.fingerprints['model']}{self.sources.get('first weights')}"
             self.out = run_folder(self.given, self.fingerprints | {"model": module})
-            resting = self._settle_rules()
+            in_eval_mode = self._settle_rules()
             self._encode_targets(start)
             self.code = describe_code(resolved, self.model, self._some_samples(traits.PROBE_SAMPLES)[0])
             x = made_up_inputs(describe_inputs(self.dataset), self.dtype)
@@ -112,7 +112,7 @@ class Problem:
             if start:
                 start.require_kept(self.out, resolved.overwrite)
                 start.load_into(self.model)
-            self.traits = self._probe(resting, original)
+            self.traits = self._probe(in_eval_mode, original)
         self.model_bytes = sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
 
     def loss(self, device: torch.device | str = "cpu") -> Loss:
@@ -196,21 +196,21 @@ class Problem:
         Version 0.1.0 always used the labels' ranks, and train mode. A run that it began goes on in that way.
         """
         (x, y), classes = self._some_samples(4), self.dataset.classes  # the probe then tries another batch
-        resting, self.outputs = frozenset(resting_parts(self.model)), len(classes)
+        in_eval_mode, self.outputs = frozenset(eval_mode_parts(self.model)), len(classes)
         if self._has_own("model"):
-            scores = settle_buffers(self.model, resting, x, len(classes))
+            scores = settle_buffers(self.model, in_eval_mode, x, len(classes))
             self.task.check(scores, y, self._has_own("loss"))
             self.outputs = scores[0].numel()
         classifies, self.rules = isinstance(self.task, Classification), "unchanged"
         numbers = own_numbers(classes, self.outputs) if classifies else None
         stored = None if self.config.overwrite else stored_identity(self.out)
-        if stored and stored.get("rules", "first") == "first" and (numbers or resting):
+        if stored and stored.get("rules", "first") == "first" and (numbers or in_eval_mode):
             how = "its labels replaced by their ranks" if numbers else "its frozen parts in train mode"
             log.warning("%s was begun with %s, and stays so. --overwrite starts afresh", self.out, how)
-            numbers, resting, self.rules = None, frozenset(), "first"
-        elif numbers or resting:
+            numbers, in_eval_mode, self.rules = None, frozenset(), "first"
+        elif numbers or in_eval_mode:
             self.rules = "corrected"
-        enter_training(self.model, resting)
+        enter_training(self.model, in_eval_mode)
         self.task = replace(self.task, labels=numbers)
         if classifies and not self._has_own("loss"):
             require_outputs(classes, numbers or list(range(len(classes))), self.outputs)
@@ -222,7 +222,7 @@ class Problem:
                 "set task=regression",
                 len(classes),
             )
-        return resting
+        return in_eval_mode
 
     def _encode_targets(self, start: Start | None) -> None:
         """A user's model or loss sees a regression's targets as they are, as it would in a plain loop."""
@@ -238,11 +238,11 @@ class Problem:
         index = torch.linspace(0, len(train.y) - 1, count, dtype=torch.float64).long()
         return InputScaler(self.dataset, "cpu", self.dtype)(train.x[index]), train.y[index]
 
-    def _probe(self, resting: frozenset[str], original: nn.Module) -> traits.Traits:
+    def _probe(self, in_eval_mode: frozenset[str], original: nn.Module) -> traits.Traits:
         x, labels = self._some_samples(traits.PROBE_SAMPLES)
         if isinstance(self.task, Classification):
             labels[[0, -1]] = self.task.numbers[[0, -1]]  # the extremes, which a loss may not take
-        trial = Trial(self.model, original, resting, self.loss(), x, labels)
+        trial = Trial(self.model, original, in_eval_mode, self.loss(), x, labels)
         found = try_model(trial, self.config.buffers, self.sampling, self._training_counts)
         self.first_part = find_first_part(trial, found, self.config, self._training_counts)
         return found

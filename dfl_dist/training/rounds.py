@@ -21,13 +21,13 @@ from dfl_dist.messages.compression import MEMORY
 from dfl_dist.messages.messenger import NothingArrived
 from dfl_dist.store import folder
 from dfl_dist.store.weights import save_model
-from dfl_dist.training.checkpoints import save_checkpoint
-from dfl_dist.training.monitor import Monitor, is_due, storable
+from dfl_dist.training.evaluation.monitor import Monitor, is_due, storable
+from dfl_dist.training.logs.progress import display, shown_metrics
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.progress import display, shown_metrics
-from dfl_dist.training.record import Record
+from dfl_dist.training.saving.checkpoints import save_checkpoint
+from dfl_dist.training.saving.record import Record
+from dfl_dist.training.saving.state_checks import check_form, find_divergence
 from dfl_dist.training.signals import StopRequest
-from dfl_dist.training.state_checks import check_form, find_divergence
 
 log = logging.getLogger(__name__)
 

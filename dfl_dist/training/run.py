@@ -24,16 +24,16 @@ from dfl_dist.local.threads import Threads
 from dfl_dist.randomness import seeded
 from dfl_dist.store import folder
 from dfl_dist.store.weights import load_weights
-from dfl_dist.training import resume
+from dfl_dist.training.logs.progress import announce, describe_result, describe_round, shown_metrics
+from dfl_dist.training.logs.tracking import Trackers
+from dfl_dist.training.preparation.frozen_outputs import keeping_outputs_current
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.progress import announce, describe_result, describe_round, shown_metrics
-from dfl_dist.training.provenance import FROZEN
-from dfl_dist.training.record import Record, identity_of
 from dfl_dist.training.rounds import Callback, Rounds
-from dfl_dist.training.setup import set_up_rank
+from dfl_dist.training.saving import resume
+from dfl_dist.training.saving.provenance import FROZEN
+from dfl_dist.training.saving.record import Record, identity_of
 from dfl_dist.training.signals import SAVING_SIGNALS, StopRequest
-from dfl_dist.training.stored_outputs import keeping_outputs_current
-from dfl_dist.training.tracking import Trackers
 
 log = logging.getLogger(__name__)
 _MAY_DIFFER_BY_RANK = ("data_dir", "out", "timeout", "wandb", "tensorboard")

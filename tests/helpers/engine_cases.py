@@ -8,8 +8,8 @@ import dfl_dist
 from dfl_dist.comm.world import World
 from dfl_dist.federation.round import Round
 from dfl_dist.federation.verbs import Federation
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 SIZES = [1, 7, 8, 9, 30, 17, 8]
 RULES = {

@@ -2,7 +2,7 @@
 
 from dfl_dist import models
 from dfl_dist.config.resolved import select
-from dfl_dist.data import sources
+from dfl_dist.data.sources import loading as sources
 from dfl_dist.tasks import losses
 
 

@@ -16,8 +16,8 @@ from dfl_dist.comm.world import World
 from dfl_dist.data.dataset import Samples, make_dataset
 from dfl_dist.federation.round import Round
 from dfl_dist.federation.verbs import Federation
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 FP64_TOLERANCE = 1e-11
 # By the seed's remainder of 7. A large eps keeps Adam from magnifying rounding.

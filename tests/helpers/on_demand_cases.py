@@ -8,10 +8,10 @@ from unittest.mock import patch
 import numpy as np
 
 import dfl_dist
-from dfl_dist.data.array_files import ArrayFile
+from dfl_dist.data.sources.npy_files import ArrayFile
 from dfl_dist.errors import InputError
 from dfl_dist.local import schedule
-from dfl_dist.training import held_out
+from dfl_dist.training.evaluation import evaluator as held_out
 
 KEYS = {"dataset": "arrays", "model": "linear", "partition": "natural", "topology": "ring", "device": "cpu"}
 KEYS |= {"rounds": 2, "local_epochs": 2, "batch_size": 4, "precision": "fp64", "lr": 0.02}

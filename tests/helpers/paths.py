@@ -4,4 +4,5 @@ from pathlib import Path
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
-FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
+RELEASE_1 = ROOT / "tests" / "fixtures" / "0.1.0"
+RELEASE_2 = ROOT / "tests" / "fixtures" / "0.2.0"

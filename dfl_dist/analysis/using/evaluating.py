@@ -21,14 +21,14 @@ from dfl_dist.config import Config, plugins
 from dfl_dist.config.keys import BUILT_IN, FROM_PYTHON
 from dfl_dist.config.resolved import select
 from dfl_dist.data.inputs import Inputs, Source
-from dfl_dist.data.sources import DataSettings, load_dataset
+from dfl_dist.data.sources.loading import DataSettings, load_dataset
 from dfl_dist.errors import InputError
 from dfl_dist.federation.scalars import users_scalar
 from dfl_dist.tasks.base import SOUND
 from dfl_dist.tasks.classes import Classification, defined_mean
 from dfl_dist.tasks.losses import Balanced, Loss, users_loss
-from dfl_dist.training.held_out import held_out
-from dfl_dist.training.monitor import storable
+from dfl_dist.training.evaluation.evaluator import held_out
+from dfl_dist.training.evaluation.monitor import storable
 
 log = logging.getLogger(__name__)
 
@@ -81,17 +81,17 @@ class _Measurer:
         return unknown_loss
 
     def add_set(self, name: str, x: Any, y: Tensor) -> np.ndarray:
-        """Returns the samples' marks."""
-        marks, kept, y = [], [], y.to(self.model.device)
+        """Returns the samples' outcomes."""
+        outcomes, kept, y = [], [], y.to(self.model.device)
         has_positions, keeps = y.dim() > 1 and not y.is_floating_point(), name == "test" and self._functions
         for _, scores, targets in self.model.scores_in_chunks(
             x, self._seed, y, not (keeps and has_positions)
         ):
             if has_positions:
                 self._task.check(scores, targets, own_loss=True)
-            marks.append(self._task.marks(scores, targets, self._losses(scores, targets)).cpu())
+            outcomes.append(self._task.outcomes(scores, targets, self._losses(scores, targets)).cpu())
             kept += [scores] if keeps else []
-        whole = torch.cat(marks).numpy()
+        whole = torch.cat(outcomes).numpy()
         if unsound := int((whole[:, SOUND] == 0).sum()):
             log.warning(
                 "the model's outputs are not finite for %d %s samples, which count as wrong", unsound, name
@@ -107,9 +107,9 @@ class _Measurer:
             self.scalars |= {key: float(users_scalar(key, value).mean()) for key, value in values.items()}
         return whole
 
-    def add(self, prefix: str, marks: np.ndarray) -> None:
+    def add(self, prefix: str, outcomes: np.ndarray) -> None:
         names = [name for name in self._task.metrics if name != "loss" or self.loss is not unknown_loss]
-        self.metrics |= {f"{prefix}_{name}": self._task.measure(name, marks) for name in names}
+        self.metrics |= {f"{prefix}_{name}": self._task.measure(name, outcomes) for name in names}
 
     def add_training_accuracy(self, x: Inputs, y: Tensor, index: np.ndarray) -> None:
         right = 0
@@ -139,9 +139,9 @@ def _on_own_data(measurer: _Measurer, run: SavedRun, options: Namespace) -> None
     if is_balanced:
         measurer.loss = problem.loss(measurer.model.device)
     for name, samples in held_out(problem, torch.device("cpu")).items():
-        marks = measurer.add_set(name, samples.x, samples.y)
+        outcomes = measurer.add_set(name, samples.x, samples.y)
         if run.client is not None and len(own := samples.own[run.client]):
-            measurer.add("personal" if name == "test" else "personal_val", marks[own])
+            measurer.add("personal" if name == "test" else "personal_val", outcomes[own])
     if isinstance(problem.task, Classification) and run.client is None:
         train, honest = problem.dataset.train, compress(problem.split.train, problem.messages.honest)
         measurer.add_training_accuracy(train.x, train.y, np.concatenate(list(honest)))

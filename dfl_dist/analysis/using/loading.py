@@ -11,22 +11,22 @@ from torch import Tensor, nn
 
 from dfl_dist.analysis.using.trained_model import TrainedModel
 from dfl_dist.config import Config, plugins
-from dfl_dist.config.given import declared_keys
+from dfl_dist.config.config import declared_keys
 from dfl_dist.config.identity import later_defaults, read_keys
 from dfl_dist.config.keys import BUILT_IN, FROM_PYTHON
 from dfl_dist.console import showing_log
 from dfl_dist.errors import InputError, did_you_mean, some
 from dfl_dist.models import build_model
 from dfl_dist.models.adopting import adopt, own_copy, settle_buffers
-from dfl_dist.models.calling import enter_training, resting_parts, try_scores
+from dfl_dist.models.calling import enter_training, eval_mode_parts, try_scores
 from dfl_dist.models.finetuning import apply_finetune, holds_base_in_bf16
 from dfl_dist.models.pretrained import located, same_base
 from dfl_dist.models.pretrained.base import Base
 from dfl_dist.randomness import seeded
 from dfl_dist.store import folder
 from dfl_dist.store.weights import has_mean_model, load_weights, read_model, summary_of_model
-from dfl_dist.training.model_file import describe_forward, made_up_inputs, misfit, put_weights
-from dfl_dist.training.provenance import VALUES, describe_code
+from dfl_dist.training.saving.model_file import describe_forward, made_up_inputs, misfit, put_weights
+from dfl_dist.training.saving.provenance import VALUES, describe_code
 
 log = logging.getLogger(__name__)
 _HOW = "--model=module:function, or load_model(run, model=...)"
@@ -104,14 +104,14 @@ class SavedRun:
             apply_finetune(module, later["finetune"], later["lora_rank"], base.head if base else None, x)
             bf16_base = holds_base_in_bf16(later["finetune"], self.keys["precision"])
             adopt(module, module if name else given, x, self.dtype, bf16_base)
-            resting = frozenset(resting_parts(module))
+            in_eval_mode = frozenset(eval_mode_parts(module))
             if is_own and misfit(module, self._weights):
-                settle_buffers(module, resting, x, len(about["classes"]))
+                settle_buffers(module, in_eval_mode, x, len(about["classes"]))
             if fault := misfit(module, self._weights):
                 raise InputError(
                     f"model: it does not fit the weights in {self.folder}: {fault}. Give the run's: {_HOW}."
                 )
-            enter_training(module, resting)
+            enter_training(module, in_eval_mode)
             if not base and (is_own or name != self.keys["model"]):
                 self._check_code(name, module, x)
             put_weights(module, self._weights)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.inputs import converted
-from dfl_dist.data.new_files import (
+from dfl_dist.data.new_samples.arrays import InputForm
+from dfl_dist.data.new_samples.files import (
     ArrayInputs,
     ImageInputs,
     class_numbers,
@@ -21,9 +22,8 @@ from dfl_dist.data.new_files import (
     list_labelled_images,
     read_arrays,
 )
-from dfl_dist.data.new_inputs import InputForm
+from dfl_dist.data.sources.targets import shaped_targets
 from dfl_dist.data.tables import encode_file, is_table
-from dfl_dist.data.targets import shaped_targets
 from dfl_dist.errors import InputError
 from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.positions import PerPosition

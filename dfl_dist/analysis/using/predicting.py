@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dfl_dist.analysis.using.new_data import read_inputs
 from dfl_dist.analysis.using.trained_model import TrainedModel
-from dfl_dist.data.new_files import ImageInputs
+from dfl_dist.data.new_samples.files import ImageInputs
 from dfl_dist.errors import InputError
 from dfl_dist.store.tables import not_a_formula
 from dfl_dist.tasks.classes import Classification, Multilabel

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.dataset import Dataset, Samples
 from dfl_dist.data.inputs import Inputs, concatenate
-from dfl_dist.data.new_inputs import InputForm
+from dfl_dist.data.new_samples.arrays import InputForm
 from dfl_dist.data.padding import trimmed
-from dfl_dist.data.tokens import Tokenizer
+from dfl_dist.data.text.tokens import Tokenizer
 from dfl_dist.errors import InputError, brief
 from dfl_dist.local.arithmetic import tensor_float
 from dfl_dist.local.engine import scored_together
@@ -19,7 +19,7 @@ from dfl_dist.models.calling import call_model, scores_of
 from dfl_dist.randomness import generator, seed_all, seeded
 from dfl_dist.tasks.classes import Classification
 from dfl_dist.tasks.regression import Regression
-from dfl_dist.training.model_file import task_of
+from dfl_dist.training.saving.model_file import task_of
 
 _ACTIVATIONS = 2**14  # of one sample, where the run has not stored their number
 

@@ -15,8 +15,8 @@ from dfl_dist.data.dataset import Samples
 from dfl_dist.data.tables.features import feature_values, inputs
 from dfl_dist.data.tables.table import Column, Table
 from dfl_dist.data.tables.targets import read_targets
-from dfl_dist.data.tables.text import cut, read_texts
 from dfl_dist.data.tables.words import Words, positions
+from dfl_dist.data.text.characters import cut, read_texts
 from dfl_dist.errors import InputError
 
 Encoding = dict[str, Any]

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from dfl_dist.data.dataset import Dataset, Samples, fingerprint
-from dfl_dist.data.holdout import held_out_note, hold_out
 from dfl_dist.data.inputs import Inputs
 from dfl_dist.data.labels import check_classes
 from dfl_dist.data.padding import mask_of
 from dfl_dist.data.settings import DataSettings
+from dfl_dist.data.splits.holdout import held_out_note, hold_out
 from dfl_dist.data.tables.advice import (
     Suspects,
     describe_features,
@@ -27,8 +27,8 @@ from dfl_dist.data.tables.roles import Roles, find_roles, headings, read_clients
 from dfl_dist.data.tables.sheet import heading_key
 from dfl_dist.data.tables.table import Table
 from dfl_dist.data.tables.targets import choose_task, class_names, read_targets
-from dfl_dist.data.tables.text import MAX_LENGTH, read_texts, vocabulary
 from dfl_dist.data.tables.words import word_key
+from dfl_dist.data.text.characters import MAX_LENGTH, read_texts, vocabulary
 from dfl_dist.errors import InputError, some
 
 

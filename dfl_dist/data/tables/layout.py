@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dfl_dist.data.folder import IMAGE_SUFFIXES, entries
+from dfl_dist.data.sources.folder import IMAGE_SUFFIXES, entries
 from dfl_dist.errors import InputError, some
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".jsonl", ".ndjson", ".xlsx", ".xls", ".ods")

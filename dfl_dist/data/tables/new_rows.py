@@ -10,9 +10,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dfl_dist.data.arrays import to_numpy
 from dfl_dist.data.dataset import Samples
 from dfl_dist.data.inputs import Inputs
+from dfl_dist.data.sources.arrays import to_numpy
 from dfl_dist.data.tables import encode_file
 from dfl_dist.data.tables.encoding import Encoding, text_samples
 from dfl_dist.data.tables.features import Feature, feature_values, inputs, width
@@ -21,7 +21,7 @@ from dfl_dist.data.tables.layout import TEST, VAL
 from dfl_dist.data.tables.roles import read_splits
 from dfl_dist.data.tables.sheet import Sheet, heading_key
 from dfl_dist.data.tables.table import Table
-from dfl_dist.data.tables.text import cut, read_texts
+from dfl_dist.data.text.characters import cut, read_texts
 from dfl_dist.errors import InputError, some
 
 log = logging.getLogger(__name__)

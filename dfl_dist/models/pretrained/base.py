@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dfl_dist.data.settings import DataSettings
-from dfl_dist.data.tokens import Tokenizer
+from dfl_dist.data.text.tokens import Tokenizer
 from dfl_dist.errors import InputError, brief
 from dfl_dist.machine import memory_shortage
 from dfl_dist.models.pretrained.files import Files

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from dfl_dist.data.settings import DataSettings
-from dfl_dist.data.tokens import Tokenizer
+from dfl_dist.data.text.tokens import Tokenizer
 from dfl_dist.errors import InputError, some
 from dfl_dist.models.pretrained.base import Base, is_of_base, is_within, merge_adapters, require_images
 from dfl_dist.models.pretrained.heads import match_head, output_layers

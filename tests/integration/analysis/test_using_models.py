@@ -11,7 +11,7 @@ import pytest
 import torch
 from comparison import seeded
 from odd_models import FAMILIES, ODD
-from paths import FORMAT_1
+from paths import RELEASE_1
 from PIL import Image
 from torch import nn
 from torch.nn import functional
@@ -130,7 +130,7 @@ def test_a_users_model_is_rebuilt_unless_its_forward_has_changed(monkeypatch):
 
 @pytest.mark.parametrize("name", ["scaffold", "dfedsam-mgs"])
 def test_a_run_of_format_1_gives_its_stored_metrics(name):
-    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+    shutil.copytree(RELEASE_1, ".", dirs_exist_ok=True)
     line = json.loads(Path(name, "summary.json").read_text())["metrics"]
     found, y = evaluate(run=name), np.load("data.npz")["y_test"]
     for metric in ("test_loss", "test_accuracy", "balanced_accuracy", "train_accuracy"):

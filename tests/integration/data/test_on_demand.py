@@ -15,7 +15,7 @@ from standing_ranks import on_ranks
 
 import dfl_dist
 from dfl_dist.cli import main
-from dfl_dist.training.memory import estimate, total
+from dfl_dist.training.preparation.memory import estimate, total
 from dfl_dist.training.problem import Problem
 
 

@@ -23,9 +23,9 @@ from dfl_dist.doctor import estimate, privacy, routes
 from dfl_dist.local.engine import StepEngine
 from dfl_dist.local.native.engine import NativeEngine
 from dfl_dist.local.registry import ENGINES
-from dfl_dist.training import resume
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
+from dfl_dist.training.saving import resume
 
 JOB = ["--dataset=data.npz", "--model=small_runs:small", "--clients=4", "--topology=ring", "--partition=iid"]
 JOB += ["--device=cpu", "--momentum=0.5", "--local_epochs=1"]

@@ -18,8 +18,8 @@ from dfl_dist.doctor.findings import Finding
 from dfl_dist.local import engine
 from dfl_dist.local.replay import ReplayEngine
 from dfl_dist.local.step import Step
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 
 def finding(build, clients=4):

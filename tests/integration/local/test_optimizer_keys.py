@@ -8,7 +8,7 @@ from comparison import KEYS, assert_same_run, dense, pictures, refusal, run, see
 import dfl_dist
 from dfl_dist import algorithms
 from dfl_dist.cluster.checks import _cost
-from dfl_dist.training import memory
+from dfl_dist.training.preparation import memory
 from dfl_dist.training.problem import Problem
 
 ADAM = {"optimizer": "adam", "lr": 0.001}

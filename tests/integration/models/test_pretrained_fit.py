@@ -15,7 +15,7 @@ from using_runs import command, evaluate, pictures, train
 import dfl_dist
 from dfl_dist import InputError
 from dfl_dist.data.settings import DataSettings
-from dfl_dist.data.sources import load_dataset
+from dfl_dist.data.sources.loading import load_dataset
 from dfl_dist.models.pretrained import open_base
 
 LORA = {"finetune": "lora", "lora_rank": 2, "rounds": 1}

@@ -11,7 +11,7 @@ from using_runs import train
 
 import dfl_dist
 from dfl_dist.store import folder
-from dfl_dist.training import checkpoints
+from dfl_dist.training.saving import checkpoints
 
 BASE_BYTES = 8 * 400 * 400
 KEYS = {"checkpoint_every": 1, "val_fraction": 0.2, "best_metric": "val_loss", "eval_every": 1}

@@ -10,7 +10,7 @@ from pathlib import Path
 import fault_parts as runs
 import pytest
 import torch
-from paths import FORMAT_1
+from paths import RELEASE_1
 
 import dfl_dist
 from dfl_dist import cli
@@ -18,7 +18,7 @@ from dfl_dist import cli
 
 @pytest.mark.parametrize("name", ["scaffold", "dfedsam-mgs"])
 def test_a_run_of_format_1_resumes_to_its_stored_numbers(name, capsys):
-    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+    shutil.copytree(RELEASE_1, ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())[name]
     assert cli.main(["train", "--config", f"{name}/config.yaml"]) == 0
     shown = capsys.readouterr()
@@ -36,7 +36,7 @@ def test_a_run_of_format_1_resumes_to_its_stored_numbers(name, capsys):
 
 
 def test_a_sweep_of_format_1_goes_on_in_the_same_folders():
-    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+    shutil.copytree(RELEASE_1, ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected-sweep.json").read_text())
     assert cli.main(["sweep", "sweep.yaml", "--out=sweep"]) == 0
     assert sorted(folder.name for folder in Path("sweep").iterdir()) == list(expected)

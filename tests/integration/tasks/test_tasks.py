@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 import dfl_dist
-from dfl_dist.data.partition import _like
+from dfl_dist.data.splits.partition import _like
 from dfl_dist.models.transformer import Transformer
 from dfl_dist.tasks.registry import TASKS
 
@@ -265,9 +265,9 @@ def test_evaluation_keeps_no_scores(monkeypatch):
     from dfl_dist.tasks.base import Task
 
     monkeypatch.setitem(engine.SCORED_VALUES, "cpu", 1)
-    sizes, marks, arrays = [], Task.marks, data("next-token")
+    sizes, outcomes, arrays = [], Task.outcomes, data("next-token")
     monkeypatch.setattr(
-        Task, "marks", lambda *given: sizes.append((len(given[1]), (m := marks(*given)).shape[1])) or m
+        Task, "outcomes", lambda *given: sizes.append((len(given[1]), (m := outcomes(*given)).shape[1])) or m
     )
     arrays |= {name: np.concatenate([arrays[name]] * 10) for name in ("x_test", "y_test", "client_test")}
     run(KEYS | {"task": "next-token"}, 1, Model("next-token"), arrays)

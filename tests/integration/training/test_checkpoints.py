@@ -57,7 +57,7 @@ def test_files_are_plain_safetensors_keyed_by_client_under_checksums():
 
 
 def test_a_rank_splits_its_clients_over_files_of_bounded_size(monkeypatch):
-    monkeypatch.setattr("dfl_dist.training.checkpoints._FILE_BYTES", 1)
+    monkeypatch.setattr("dfl_dist.training.saving.checkpoints._FILE_BYTES", 1)
     stop_after(3)
     assert len(list(NEWEST.glob("clients-*"))) == 6
     run_ranks(2, command)

@@ -12,7 +12,7 @@ from torch.nn import functional
 import dfl_dist
 from dfl_dist.federation.scalars import BUILT_IN_METRICS
 from dfl_dist.local import engine
-from dfl_dist.training import client_evaluation
+from dfl_dist.training.evaluation import clients as client_evaluation
 from dfl_dist.training.problem import Problem
 
 RING = {"algorithm": "dfedavg", "topology": "ring", "local_epochs": 2, "rounds": 2}

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dfl_dist
 from dfl_dist.comm.world import World
-from dfl_dist.training import memory
+from dfl_dist.training.preparation import memory
 from dfl_dist.training.problem import Problem
 
 SIZES = 5, 9, 4, 7

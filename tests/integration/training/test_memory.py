@@ -11,7 +11,7 @@ from ranks import run_ranks
 
 import dfl_dist
 from dfl_dist import cli
-from dfl_dist.cluster import room
+from dfl_dist.cluster import memory_check as room
 from dfl_dist.cluster.checks import check_points
 from dfl_dist.cluster.points import Point
 from dfl_dist.cluster.profile import read_profile
@@ -21,7 +21,7 @@ from dfl_dist.comm.mixer import Mixer
 from dfl_dist.comm.placement import Placement
 from dfl_dist.errors import InputError
 from dfl_dist.machine import MemoryLimit
-from dfl_dist.training import memory
+from dfl_dist.training.preparation import memory
 from dfl_dist.training.problem import Problem
 
 MB = 10**6

@@ -14,7 +14,7 @@ from fault_parts import assert_same_run, command, contents, part, stop_after, su
 from ranks import Ranks, run_ranks
 
 import dfl_dist
-from dfl_dist.data import partition
+from dfl_dist.data.splits import partition
 from dfl_dist.store import folder
 
 OWN_MODEL = "from torch import nn\n\n\ndef net(shape, classes):\n    return nn.Linear(shape[0], classes{})\n"

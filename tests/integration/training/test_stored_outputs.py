@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import dfl_dist
 from dfl_dist.machine import MemoryLimit
-from dfl_dist.training import stored_outputs
+from dfl_dist.training.preparation import frozen_outputs as stored_outputs
 
 KEYS = {"algorithm": "dfedsam", "topology": "ring", "local_epochs": 2, "rounds": 2, "finetune": "head"}
 

@@ -13,8 +13,8 @@ from wandb_server import WandbServer, wandb_environment
 
 from dfl_dist import Config
 from dfl_dist.cli import main
+from dfl_dist.training.logs.tracking import Trackers
 from dfl_dist.training.signals import StopRequest
-from dfl_dist.training.tracking import Trackers
 
 LINES = [{"round": n, "train_loss": 1 / n, "test_loss": None if n == 2 else n / 8} for n in range(1, 7)]
 

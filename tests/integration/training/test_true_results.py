@@ -84,11 +84,11 @@ def test_labels_with_no_output_are_refused(labels):
 
 def forget_new_facts(monkeypatch):
     """Store a run as version 0.1.0 did: with ranks for labels, all parts in train mode, and no word of that."""
-    from dfl_dist.training import record
+    from dfl_dist.training.saving import record
 
     describe = record.identity_of
     monkeypatch.setattr(problem, "own_numbers", lambda *_: None)
-    monkeypatch.setattr(problem, "resting_parts", lambda _: ())
+    monkeypatch.setattr(problem, "eval_mode_parts", lambda _: ())
     monkeypatch.setattr(
         record, "identity_of", lambda p: {k: v for k, v in describe(p).items() if k not in ("code", "rules")}
     )
@@ -162,7 +162,7 @@ def test_a_module_with_another_frozen_set_is_refused():
 def test_the_same_class_defined_again_is_finished_and_an_unseen_branch_warns(caplog):
     first = train(defined())
     assert train(defined(before="pass  # a note")).metrics == first.metrics
-    assert "WARNING" not in caplog.text.replace("WARNING  dfl_dist.training.record", "")
+    assert "WARNING" not in caplog.text.replace("WARNING  dfl_dist.training.saving.record", "")
     train(defined(before="x = -x if len(x) == 99 else x"))
     assert "the model's code, a setting that it reads, or a file that it imports, differs" in caplog.text
 

@@ -144,7 +144,7 @@ def test_changed_data_are_not_done(sweep, tmp_path):
 
 
 def test_a_dry_run_of_the_papers_size_needs_no_data_and_no_gpu(sweep, out, tmp_path, monkeypatch):
-    monkeypatch.setattr("dfl_dist.data.builtin._fetch", lambda *_: pytest.fail("it would download"))
+    monkeypatch.setattr("dfl_dist.data.sources.built_in._fetch", lambda *_: pytest.fail("it would download"))
     keys = {"dataset": "cifar10", "data_dir": str(tmp_path / "data"), "model": "vgg11", "device": "cuda"}
     keys |= {"clients": 100, "rounds": 1000, "local_steps": None, "precision": "fp32"}
     said = sweep("--dry-run", algorithm=["dfedavg", "dfedsam"], **keys)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from paths import FORMAT_1
+from paths import RELEASE_1
 from planted import planted_copy
 
 from dfl_dist.store.folder import read_metrics, read_summary
@@ -30,7 +30,7 @@ LATER_RELEASE = [
     ),
     # The new metric has the name of a scalar of that model. The built-in `hidden` must not get the model's.
     (
-        "training/evaluation.py",
+        "training/evaluation/mean_model.py",
         'metrics["balanced_accuracy"] =',
         'metrics["margin"], metrics["is_hidden"] = -1, self._rank.config.hidden != "no"; '
         'metrics["balanced_accuracy"] =',
@@ -46,7 +46,7 @@ def release(tmp_path_factory):
 @pytest.fixture
 def later(release):
     """Runs the later release's Python among the stored runs, and returns all that it says."""
-    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+    shutil.copytree(RELEASE_1, ".", dirs_exist_ok=True)
 
     def run(*arguments, code=0):
         environment = os.environ | {"PYTHONPATH": str(release)}

@@ -16,7 +16,7 @@ from paths import ROOT
 from ranks import run_ranks
 
 import dfl_dist
-from dfl_dist.training import record
+from dfl_dist.training.saving import record
 
 SCRIPT = ROOT / "launch" / "multinode.sh"
 ADDRESSES = ("192.0.2.1", "192.0.2.2")

@@ -13,8 +13,8 @@ from PIL import Image
 
 import dfl_dist
 from dfl_dist import cli
-from dfl_dist.analysis.holdings import count_holdings
-from dfl_dist.analysis.holdings_figure import draw
+from dfl_dist.analysis.partition_figure import draw
+from dfl_dist.analysis.partition_stats import partition_stats
 
 HEART = {"dataset": ROOT / "examples/heart.csv", "target_column": "disease", "split_column": "split"}
 
@@ -54,7 +54,7 @@ def test_a_run_with_the_same_keys_has_the_same_clients(partition, caplog):
         "seed": 3,
     }
     config = dfl_dist.Config(**keys, rounds=1, local_steps=1, model="linear")
-    trained, shown = read(dfl_dist.train(config).out / "clients.csv"), count_holdings(config).rows()
+    trained, shown = read(dfl_dist.train(config).out / "clients.csv"), partition_stats(config).rows()
     for name in ("client", "train_samples", "test_samples"):
         assert [row[name] for row in trained] == [str(row[name]) for row in shown]
     assert all(
@@ -73,21 +73,21 @@ def test_every_task(kind, partition, capsys):
         return
     if partition == "quantity" and kind in ("next-token", "regression"):  # drawing takes long
         assert command(**keys) == 0
-    holdings = count_holdings(dfl_dist.Config(**keys))
-    totals = {name: sizes.sum() for name, sizes in holdings.sizes.items()}
+    stats = partition_stats(dfl_dist.Config(**keys))
+    totals = {name: sizes.sum() for name, sizes in stats.sizes.items()}
     assert totals == {"train": 40} | (
         {} if "classes" in kind else {"test": 32}
     )  # there no client owns test samples
-    assert kind == "next-token" or np.array_equal(holdings.counts.sum(1), holdings.sizes["train"])
-    assert len(holdings.rows()[0]) == 1 + len(totals) + len(holdings.classes)
+    assert kind == "next-token" or np.array_equal(stats.counts.sum(1), stats.sizes["train"])
+    assert len(stats.rows()[0]) == 1 + len(totals) + len(stats.classes)
 
 
 def test_a_regression_s_classes_are_ranges_of_its_target():
     y = 1e6 + np.arange(100) / 4
     np.savez("data.npz", x_train=np.eye(100), y_train=y, x_test=np.eye(100), y_test=y)
-    holdings = count_holdings(dfl_dist.Config(dataset="data.npz", task="regression", clients=4))
-    assert holdings.classes[:2] == ["1000000 to 1000002", "1000002 to 1000005"]
-    assert holdings.counts.sum(0).tolist() == [10] * 10
+    stats = partition_stats(dfl_dist.Config(dataset="data.npz", task="regression", clients=4))
+    assert stats.classes[:2] == ["1000000 to 1000002", "1000002 to 1000005"]
+    assert stats.counts.sum(0).tolist() == [10] * 10
 
 
 def test_names_stay_text(capsys):
@@ -107,7 +107,7 @@ def test_many_clients_and_classes_give_a_short_table_and_labels_that_do_not_over
     np.savez("data.npz", x_train=np.ones((6000, 1)), y_train=y, x_test=np.ones((300, 1)), y_test=y[:300])
     assert command(dataset="data.npz", clients=1000) == 0
     assert len(capsys.readouterr().out.splitlines()) < 35 and len(read("partition.csv")) == 1000
-    axes = draw(count_holdings(dfl_dist.Config(dataset="data.npz", clients=1000))).axes[1]
+    axes = draw(partition_stats(dfl_dist.Config(dataset="data.npz", clients=1000))).axes[1]
     assert (np.diff(axes.images[0].get_array().argmax(0)) >= 0).all()
     boxes = [label.get_window_extent() for label in axes.get_yticklabels()]
     assert len(boxes) == 100 and not any(a.overlaps(b) for a, b in pairwise(boxes))

@@ -8,7 +8,7 @@ import yaml
 from paths import ROOT
 
 from dfl_dist import cli
-from dfl_dist.data import sources
+from dfl_dist.data.sources import loading as sources
 from dfl_dist.store.folder import read_summary
 
 SWEEPS = [

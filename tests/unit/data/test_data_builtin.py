@@ -20,7 +20,7 @@ from leaves import load_dataset
 from torchvision import datasets
 
 from dfl_dist.config import Config
-from dfl_dist.data.builtin import is_on_disk
+from dfl_dist.data.sources.built_in import is_on_disk
 from dfl_dist.errors import InputError
 
 GREY = np.random.default_rng(0).integers(0, 256, (12, 28, 28), dtype=np.uint8)

@@ -14,10 +14,13 @@ from PIL import Image, ImageOps
 
 from dfl_dist.config import Config
 from dfl_dist.config.resolved import select
-from dfl_dist.data import holding, images, inputs, sources
-from dfl_dist.data.array_files import ArrayFile
+from dfl_dist.data import inputs
 from dfl_dist.data.batches import InputScaler
+from dfl_dist.data.images import stacking as images
 from dfl_dist.data.inputs import Source, ahead, concatenate, subset
+from dfl_dist.data.sources import in_memory as holding
+from dfl_dist.data.sources import loading as sources
+from dfl_dist.data.sources.npy_files import ArrayFile
 from dfl_dist.errors import InputError
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import torch
 
 from dfl_dist.config import Config
 from dfl_dist.data.dataset import Samples, make_dataset
-from dfl_dist.data.partition import count_clients, split
+from dfl_dist.data.splits.partition import count_clients, split
 from dfl_dist.errors import InputError
 
 

@@ -7,7 +7,7 @@ import torch
 from dfl_dist.config import Config
 from dfl_dist.config.identity import idle_keys
 from dfl_dist.data.dataset import Samples, make_dataset
-from dfl_dist.data.partition import split
+from dfl_dist.data.splits.partition import split
 from dfl_dist.errors import InputError
 
 PARTITIONS = ("quantity", "dirichlet-by-class")

@@ -17,8 +17,8 @@ from dfl_dist.local import schedule
 from dfl_dist.local.low_rank import LowRankStep
 from dfl_dist.local.registry import ENGINES
 from dfl_dist.local.schedule import Sampling
+from dfl_dist.training.preparation.rank import set_up_rank
 from dfl_dist.training.problem import Problem
-from dfl_dist.training.setup import set_up_rank
 
 
 class Custom(nn.Module):

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from dfl_dist.errors import InputError
 from dfl_dist.models import build_model
-from dfl_dist.models.calling import resting_parts
+from dfl_dist.models.calling import eval_mode_parts
 from dfl_dist.models.finetuning import apply_finetune
 
 
@@ -46,7 +46,7 @@ def test_all_leaves_the_users_own_choice():
 def test_the_head_is_the_last_layer_that_is_used():
     model = tuned("head", HeadFirst().requires_grad_(False))
     assert trained(model) == {"out.weight", "out.bias", "temperature"}
-    assert {"body", "body.1"} <= set(resting_parts(model))
+    assert {"body", "body.1"} <= set(eval_mode_parts(model))
     assert trained(tuned("head", head=["spare"])) == {"spare.weight", "spare.bias"}
 
 

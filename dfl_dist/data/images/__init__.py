@@ -1,0 +1,1 @@
+"""Decodes, caches and scales images."""

@@ -1,0 +1,1 @@
+"""Reads new samples for a trained model."""

@@ -1,0 +1,1 @@
+"""Holds out the test set, and deals the samples to the clients."""

@@ -1,0 +1,1 @@
+"""Measures the mean model and the clients' own models."""

@@ -1,0 +1,102 @@
+"""When a run is evaluated, and what comes of it: metrics, clients.csv, warnings and the best round."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from dfl_dist.federation.rank_state import RankState
+from dfl_dist.federation.scalars import merge_scalars
+from dfl_dist.local.network import Buffers
+from dfl_dist.training.evaluation.best_round import Best
+from dfl_dist.training.evaluation.mean_model import Evaluator
+from dfl_dist.training.problem import Problem
+from dfl_dist.training.saving.record import Record
+
+Line = dict[str, Any]  # of metrics.jsonl
+
+
+class Monitor:
+    """Adds the evaluation that is due to each round's line of metrics, and says when the run has finished."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        rank: RankState,
+        record: Record,
+        client_models: Callable[[], Tensor],
+        mean_model: Callable[[], tuple[Tensor, Buffers]],
+    ) -> None:
+        self._rank, self._record, self._config = rank, record, rank.config
+        self._client_models, self._mean_model = client_models, mean_model
+        self._evaluator, self._has_mean = Evaluator(problem, rank), problem.algorithm.has_mean_model
+        self.best = Best(problem, record.out, rank.world.is_first)
+
+    def is_last(self, round: int) -> bool:
+        return round == self._config.rounds or self.best.is_exhausted
+
+    def resume(self, round: int) -> None:
+        """Evaluate the round that the run resumes after, if that had failed, or was not due then."""
+        self.best.restore(round)
+        lines = [line for line in self._record.lines[-1:] if line["round"] == round]
+        line = lines[0] if lines else {"round": round} if self.is_last(round) else None
+        if line and self._due(round)[0]:
+            self._compare(line)  # a last round is saved before it is compared
+            if "consensus_distance" not in line or (self._due(round)[1] and "clients_evaluated" not in line):
+                self._record.add(self.evaluated(line, logged={}))
+        self._summarise(round)
+
+    def evaluated(self, line: Line, logged: dict[str, float]) -> Line:
+        """The line with the evaluation that is due. A user's scalar replaces a built-in metric of its name."""
+        round, line, evaluator = line["round"], line | logged, self._evaluator
+        of_mean, of_clients = self._due(round)
+        if not of_mean:
+            return storable(line)
+
+        def add(metrics: dict[str, float], scalars: dict[str, float]) -> Line:
+            return storable(line | metrics | line | merge_scalars(logged, scalars))
+
+        with self._rank.stopwatch.phase("evaluation"):
+            if self._has_mean:
+                line = add(*evaluator.of_mean(*self._mean_model()))
+            line = add({"consensus_distance": self._rank.consensus_distance(self._client_models())}, {})
+            self._compare(line)
+            if of_clients or self.is_last(round):
+                metrics, scalars, rows = evaluator.of_clients(self._client_models())
+                line = add(metrics, scalars)
+                self._record.write_clients(list(map(storable, rows)))
+                self._compare(line)
+        for text in evaluator.doubts(final=self.is_last(round)):
+            self._record.warn(text)
+        return line
+
+    def _due(self, round: int) -> tuple[bool, bool]:
+        """Whether the mean model is evaluated after a round, and whether the clients' own are."""
+        regular = is_due(round, self._config.eval_every)
+        by_clients = not self._has_mean or (self.best.metric or "").startswith("personal_")
+        of_clients = (
+            self.is_last(round) or is_due(round, self._config.client_eval_every) or (regular and by_clients)
+        )
+        return of_clients or regular, of_clients
+
+    def _compare(self, line: Line) -> None:
+        if self.is_last(line["round"]) or is_due(line["round"], self._config.eval_every):
+            self.best.compare(line, lambda: self._rank.network.state_dict(*self._mean_model()))
+            self._summarise(line["round"])
+
+    def _summarise(self, round: int) -> None:
+        if self.best.metric:
+            facts = {"best_metric": self.best.metric, "best_round": self.best.facts["round"]}
+            self._record.summary |= facts | {
+                "out_of_patience": self.best.is_exhausted and round < self._config.rounds
+            }
+
+
+def storable(line: Line) -> Line:
+    """With None for a number that is not finite."""
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+
+
+def is_due(round: int, every: int) -> bool:
+    return every > 0 and round % every == 0

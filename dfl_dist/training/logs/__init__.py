@@ -1,0 +1,1 @@
+"""Shows a run's progress, on the terminal and in trackers."""

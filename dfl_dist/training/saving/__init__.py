@@ -1,0 +1,1 @@
+"""Writes a run's folder, and resumes from it."""

@@ -1,0 +1,149 @@
+"""The files that describe a run as it goes. Every rank keeps the record, and rank 0 alone writes it."""
+
+import hashlib
+import logging
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from dfl_dist import __version__
+from dfl_dist.algorithms import algorithm_defaults
+from dfl_dist.config.identity import describe_keys
+from dfl_dist.federation.rank_state import RankState
+from dfl_dist.store import folder
+from dfl_dist.store.tables import as_csv
+from dfl_dist.training.logs.tracking import Trackers
+from dfl_dist.training.problem import Problem
+
+log = logging.getLogger(__name__)
+
+
+def identity_of(problem: Problem) -> dict[str, Any]:
+    """What a summary and a checkpoint both hold, so that either can tell which run it belongs to."""
+    return {
+        **describe_keys(problem.config.public),
+        "fingerprints": problem.fingerprints,
+        **({"base": problem.base.describe()} if problem.base else {}),
+        "sources": problem.sources,
+        "code": problem.code,
+        "rules": problem.rules,
+        "split": _split_checksum(problem),
+        "versions": {
+            "dfl_dist": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        },
+    }
+
+
+def _split_checksum(problem: Problem) -> str:
+    """A checksum of which client holds which samples. NumPy does not promise the same draws in every version."""
+    parts = [*problem.split.train, *problem.split.val]
+    return hashlib.sha256(np.concatenate([list(map(len, parts)), *parts]).astype("<i8").tobytes()).hexdigest()
+
+
+class Record:
+    """A run's summary and metrics as they grow, with their copies on disk and in the trackers."""
+
+    def __init__(self, out: Path, problem: Problem, rank: RankState, used: dict, launch: dict) -> None:
+        """`used` has the engine, device and route that were chosen. `launch` names this attempt of the run."""
+        world = rank.world
+        # The path is absolute, since a callback may change the working directory.
+        self.out, self._writes, self._given = out.absolute(), world.is_first, problem.given
+        self.lines: list[dict[str, Any]] = []
+        self._trackers: Trackers | None = None
+        self.identity = identity_of(problem)
+        self.identity["resolved"] |= {**used, "out": str(out)}
+        on_gpu = world.device.type == "cuda"
+        self.summary: dict[str, Any] = {
+            "format_version": folder.FORMAT_VERSION,
+            "status": "running",
+            "message": None,
+            "warnings": [],
+            "round": 0,
+            "metrics": {},
+            "task": problem.task.name,
+            "headline": problem.headline,
+            "world_size": world.size,
+            "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
+            "launch": launch,
+            **self.identity,
+            "algorithm_defaults": algorithm_defaults(problem.config.public),
+            "ignored_keys": sorted(problem.ignored_keys),
+            "attacker_ids": problem.messages.attacker_ids,
+            **({"attack_keys": keys} if (keys := problem.messages.attack_keys) else {}),
+            "spectral_gap": problem.topology.spectral_gap() if problem.topology and self._writes else None,
+            "hardware": {
+                "device": torch.cuda.get_device_name(world.device) if on_gpu else platform.machine(),
+                "cpus": os.cpu_count(),
+                "threads": rank.work.threads.count,
+                "platform": platform.platform(),
+            },
+        }
+
+    def begin(self, done: int, earlier: list[dict[str, Any]]) -> None:
+        """Take the folder over after round `done`. Rounds after it are run again, so their lines go."""
+        by_round = {line["round"]: line for line in earlier if line["round"] <= done}
+        self.lines, self.summary["round"] = [by_round[round] for round in sorted(by_round)], done
+        if len(self.lines) < done:
+            log.warning("%s lacks %d of the rounds that were done", folder.METRICS, done - len(self.lines))
+        if not self._writes:
+            return
+        folder.prune(self.out, keep=2, up_to=done)
+        self.summary["warnings"] += (folder.read_summary(self.out) or {}).get("warnings", []) if done else []
+        config = self.out / folder.CONFIG
+        if config.exists() and folder.read_summary(self.out) is None and not done:
+            log.warning("%s was there already, and is kept as config.before.yaml", config)
+            folder.write_atomically(self.out / "config.before.yaml", config.read_bytes())
+        self.update("running")
+        # overwrite is never stored, or repeating the run from this file would erase it.
+        keys = self._given.to_dict() | {"overwrite": False}
+        folder.write_atomically(config, yaml.safe_dump(keys, sort_keys=False, allow_unicode=True).encode())
+        folder.write_metrics(self.out, self.lines)
+        self._trackers = Trackers(self._given, self.summary["resolved"], self.out, self.lines)
+
+    def add(self, line: dict[str, Any], is_whole: bool = True) -> None:
+        """Log a round. A line that is not whole is replaced once its round has been evaluated."""
+        repeated = bool(self.lines) and self.lines[-1]["round"] == line["round"]
+        self.lines[len(self.lines) - repeated :] = [line]
+        self.summary["round"] = line["round"]
+        if self._writes and (repeated or not (self.out / folder.METRICS).exists()):
+            folder.write_metrics(self.out, self.lines)
+        elif self._writes:
+            folder.append_metrics(self.out, line)
+        if self._trackers and is_whole:
+            self._trackers.log(line)
+
+    def write_clients(self, rows: list[dict[str, Any]]) -> None:
+        if self._writes:
+            folder.write_atomically(self.out / folder.CLIENTS, as_csv(rows).encode())
+
+    def sync(self) -> None:
+        """Put the metrics on the disk, since no checkpoint or result may be ahead of them."""
+        if self._writes and not (self.out / folder.METRICS).exists():
+            folder.write_metrics(self.out, self.lines)
+        elif self._writes:
+            with folder.writing(self.out / folder.METRICS):
+                folder.sync(self.out / folder.METRICS)
+
+    def warn(self, text: str) -> None:
+        """Say once why the run's numbers may mean less than they seem to, and keep that in the summary."""
+        if text not in self.summary["warnings"]:
+            self.summary["warnings"].append(text)
+            log.warning("%s", text)
+
+    def update(self, status: str, message: str | None = None) -> None:
+        evaluated = next((line for line in reversed(self.lines) if "consensus_distance" in line), None) or {}
+        self.summary |= {"status": status, "message": message, "metrics": evaluated}
+        if self._writes:
+            folder.write_summary(self.out, self.summary)
+
+    def close(self) -> None:
+        if self._trackers:
+            self._trackers.close(self.summary["status"])
