@@ -1,6 +1,6 @@
 """Loads the data sets that have a name: scikit-learn's digits, and those that are downloaded.
 
-Importing torchvision takes seconds on every rank, so MNIST's simple files are read without it.
+Importing torchvision or scikit-learn takes seconds on every rank, so MNIST's and the digits' files are read directly.
 """
 
 import gzip
@@ -13,6 +13,7 @@ import socket
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.metadata import distribution
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -66,9 +67,9 @@ def _samples(x: np.ndarray, y: np.ndarray | list[int]) -> Samples:
 
 
 def _digits() -> tuple[Samples, Samples, list[str]]:
-    from sklearn.datasets import load_digits
-
-    pixels, y = load_digits(return_X_y=True)
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), np.int64, delimiter=",")
+    pixels, y = rows[:, :-1], rows[:, -1]
     x = ((pixels * 255 + 8) // 16).astype(np.uint8).reshape(-1, 1, 8, 8)  # from 0..16 to 0..255
     held_out = np.zeros(len(y), bool)
     for digit in range(10):

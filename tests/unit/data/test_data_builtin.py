@@ -230,12 +230,12 @@ def test_digits_are_scikit_learns_with_a_fifth_of_each_class_held_out():
     assert dataset.fingerprint.startswith("62460f5b94f294c7")
 
 
-def test_a_data_sets_library_is_imported_only_to_load_it():
+def test_the_default_run_imports_no_slow_library_that_it_does_not_need():
     script = (
-        "import sys, dfl_dist.training.run; print(sorted({'sklearn', 'torchvision'} & set(sys.modules)), end='');"
-        "dfl_dist.training.problem.Problem(dfl_dist.Config()); print('torchvision' in sys.modules)"
+        "import sys, dfl_dist; dfl_dist.train(dfl_dist.Config(clients=3, rounds=1, local_steps=1));"
+        "print(sorted({'sklearn', 'torchvision', 'matplotlib', 'wandb', 'torch._dynamo'} & set(sys.modules)))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]False"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1] == "[]"
 
 
 @pytest.mark.parametrize("ranges", [True, False])
