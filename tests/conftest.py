@@ -1,3 +1,5 @@
+import compileall
+import gc
 import logging
 import os
 from collections import defaultdict
@@ -6,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from paths import HELPERS, ROOT
 from sampling import FULL
 
 from dfl_dist.randomness import seeded
@@ -16,8 +19,27 @@ TIMEOUTS = {"unit": 180, "integration": 600, "system": 900}  # seconds
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", HF_HUB_OFFLINE="1")
 # Libraries are keyed by their source, so later test runs can use them again.
-os.environ["DFL_DIST_CACHE"] = str(Path(__file__).parent.parent / ".native_cache")
+os.environ["DFL_DIST_CACHE"] = str(ROOT / ".native_cache")
+os.environ["PYTHONPATH"] = f"{ROOT}{os.pathsep}{HELPERS}"  # the fork server does not inherit sys.path
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """Where Python writes no bytecode, each process that a test starts would compile the package again."""
+    if not hasattr(config, "workerinput"):
+        for folder in (ROOT / "dfl_dist", HELPERS):
+            compileall.compile_dir(folder, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import lives for ever, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

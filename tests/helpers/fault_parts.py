@@ -4,21 +4,17 @@ import contextlib
 import io
 import json
 import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
+from launching import Forked, wait_until
 from torch import nn
 
 import dfl_dist
 from dfl_dist import cli
 
-PATIENCE = 180  # seconds; only a failing test waits so long
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 UNREPEATABLE = ("seconds", "wire_bytes")
 
 
@@ -106,13 +102,6 @@ def arrivals(round, ranks, *launchers):
     return [int(note.read_text()) for note in notes]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
-
-
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -149,38 +138,10 @@ def stop_after(round, **keys):
         train(callback, **keys)
 
 
-class Launched:
-    """A real command in the background. Leaving the `with` block ends it, and whatever it has started."""
-
-    def __init__(self, arguments, name="launched", **options):
-        self._log = Path(f"{name}.log").absolute()
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(arguments, stdout=log, stderr=subprocess.STDOUT, **options)
-
-    def has_ended(self):
-        return self.process.poll() is not None
-
-    def wait(self):
-        return self.process.wait(PATIENCE)
-
-    def output(self):
-        return self._log.read_text(encoding="utf-8", errors="replace")
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        if not self.has_ended():
-            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            self.process.wait()
-
-
 def torchrun(ranks, *options, **keys):
-    return Launched(
-        [*TORCHRUN, f"--nproc_per_node={ranks}", *options, "-m", "dfl_dist", "train", *flags(**keys)]
-    )
+    """`torchrun -m dfl_dist train`, forked."""
+    launcher = ["torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", *options]
+    return Forked([*launcher, "-m", "dfl_dist", "train", *flags(**keys)])
 
 
 def summary(out="run"):

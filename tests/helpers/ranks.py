@@ -6,10 +6,11 @@ import socket
 import sys
 import traceback
 
+from dfl_dist.cluster import local
+
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["torch", "torch.distributed", "dfl_dist.training.run", "dfl_dist.cli", "pytest", "sklearn.datasets"]
-)
+CONTEXT.set_forkserver_preload(["preloaded"])
+local._PRELOAD.append("preloaded")  # a process has one fork server, and a sweep may be the first to start it
 
 
 def free_port():

@@ -3,6 +3,8 @@
 import os
 from itertools import combinations, product
 
+import numpy as np
+
 FULL = os.environ.get("DFL_DIST_FULL_MATRIX") == "1"
 
 
@@ -12,19 +14,18 @@ def one_in(step, cases, first=0):
 
 def pairs(*dimensions, allowed=lambda *case: True):
     """Few cases, each with a value from every dimension, among which every pair of values meets that can."""
-    cases = [
-        at
-        for at in product(*(range(len(values)) for values in dimensions))
-        if allowed(*_values(dimensions, at))
-    ]
-    unmet = {at: set(combinations(enumerate(at), min(2, len(at)))) for at in cases}
-    chosen = cases if FULL else []
-    while not FULL and unmet[best := max(cases, key=lambda at: len(unmet[at]))]:
-        chosen.append(best)
-        met = unmet[best]
-        unmet = {at: left - met for at, left in unmet.items()}
-    return [_values(dimensions, at) for at in sorted(chosen)]
-
-
-def _values(dimensions, places):
-    return tuple(list(values)[place] for values, place in zip(dimensions, places, strict=True))
+    dimensions = [list(values) for values in dimensions]
+    places = product(*(range(len(values)) for values in dimensions))
+    cases = [(at, case) for at, case in zip(places, product(*dimensions), strict=True) if allowed(*case)]
+    if FULL or len(dimensions) < 3:
+        return [case for _, case in cases]
+    columns, width = np.array([at for at, _ in cases]).T, max(map(len, dimensions))
+    # Each pair of values has a number. A case has a row of them, with one for each two dimensions.
+    numbers = np.column_stack(
+        [(n * width + one) * width + other for n, (one, other) in enumerate(combinations(columns, 2))]
+    )
+    unmet, chosen = np.ones(numbers.max() + 1, bool), []
+    while (gains := unmet[numbers].sum(axis=1)).any():
+        chosen.append(gains.argmax())
+        unmet[numbers[chosen[-1]]] = False
+    return [cases[index][1] for index in sorted(chosen)]

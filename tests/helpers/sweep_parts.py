@@ -59,13 +59,6 @@ def summaries(out):
     return {file.parent: json.loads(file.read_text()) for file in sorted(out.glob("*/summary.json"))}
 
 
-def wait_until(condition, seconds=600, pause=0.2):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(pause)
-
-
 def assert_equals_plain_run(out, scratch, **keys):
     """The run in `out` has the model and the losses of an undisturbed run with these keys in this process."""
     plain = dfl_dist.train(dfl_dist.Config(**TINY | keys, out=scratch, overwrite=True))

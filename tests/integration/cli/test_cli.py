@@ -10,6 +10,7 @@ from pathlib import Path
 import fault_parts as runs
 import pytest
 from fault_parts import command
+from launching import Launched
 from ranks import run_ranks
 
 import dfl_dist
@@ -83,7 +84,7 @@ fault_parts.train(lambda line: __import__("torch.distributed.nn"), rounds=1)
 def test_no_thread_of_gloo_outlives_the_interpreter():
     """One that does may abort a process that has finished its run."""
     runs.write_data()
-    arguments = [*runs.TORCHRUN, "--nproc_per_node=2", "--no-python", sys.executable, "-c", SCRIPT]
-    with runs.Launched(arguments, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}) as launch:
+    arguments = ["--standalone", "--nproc_per_node=2", "--no-python", sys.executable, "-c", SCRIPT]
+    with Launched([sys.executable, "-m", "torch.distributed.run", *arguments]) as launch:
         assert launch.wait() == 0, launch.output()
     assert launch.output().count("threads:") == 2 and "gloo" not in launch.output().partition("threads:")[2]

@@ -10,6 +10,7 @@ import fault_parts as runs
 import pytest
 import torch
 from fault_parts import assert_same_run, command, part, summary, train
+from launching import wait_until
 from ranks import Ranks, run_ranks
 
 import dfl_dist
@@ -97,16 +98,15 @@ def test_a_closed_pipe_ends_no_run():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-@pytest.mark.halved
 def test_when_torchrun_is_ended_its_ranks_save_and_free_the_folder(number):
     runs.hold(3)
     with runs.torchrun(2, **GATED) as launch:
         workers = runs.arrivals(3, 2, launch)
-        launch.process.send_signal(number)
+        os.kill(launch.pid, number)
         # torchrun logs a signal just before it sends it, so once the second is logged, the first rank has its own.
-        runs.wait_until(lambda: launch.has_ended() or launch.output().count("closing signal") == 2)
+        wait_until(lambda: launch.has_ended() or launch.output().count("closing signal") == 2)
         runs.release(3)
-        runs.wait_until(lambda: all(map(runs.is_gone, workers)))
+        wait_until(lambda: all(map(runs.is_gone, workers)))
     assert launch.output().count("interrupted after round 3") == 1 and not folder.is_live(Path("run"))
     assert_saved_after_round_3_and_resumes()
 
@@ -180,7 +180,7 @@ def test_the_callback_may_take_gradients():
 
 
 def without_rank_1():
-    return command(timeout=3) if os.environ["RANK"] == "0" else None
+    return command(timeout=1) if os.environ["RANK"] == "0" else None
 
 
 def test_a_rank_that_never_comes_ends_the_wait():

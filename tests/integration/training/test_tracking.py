@@ -8,7 +8,8 @@ from unittest.mock import patch
 
 import psutil
 import pytest
-from sweep_parts import flags, wait_until
+from launching import wait_until
+from sweep_parts import flags
 from wandb_server import WandbServer, wandb_environment
 
 from dfl_dist import Config

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from launching import Forked, wait_until
 from paths import HELPERS, ROOT
-from sweep_parts import MOODY, SLOW, assert_equals_plain_run, flags, summaries, wait_until, write_sweep
+from sweep_parts import MOODY, SLOW, assert_equals_plain_run, flags, summaries, write_sweep
 
 from dfl_dist.store.folder import read_metrics, read_summary
 
@@ -25,7 +26,7 @@ LONG = {"algorithm": SLOW, "rounds": 40, "eval_every": 0}  # two minutes, until 
 class Cluster:
     def __init__(self, pid, folder, work):
         self.work = work
-        self._enter = ["nsenter", f"--net=/proc/{pid}/ns/net"]
+        self._network = f"/proc/{pid}/ns/net"
         outer = {
             name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "SBATCH"))
         }
@@ -37,7 +38,7 @@ class Cluster:
         }
 
     def run(self, *command, code=0):
-        words = [*self._enter, *map(str, command)]
+        words = ["nsenter", f"--net={self._network}", *map(str, command)]
         done = subprocess.run(
             words, env=self._environment, cwd=self.work, capture_output=True, text=True, timeout=900
         )
@@ -47,7 +48,10 @@ class Cluster:
     def dfl_dist(self, *arguments, profile, code=0):
         file = self.work / "profile.yaml"
         file.write_text(yaml.safe_dump(profile))
-        return self.run(sys.executable, "-m", "dfl_dist", *arguments, "--slurm", file, code=code)
+        words = ["dfl_dist", *arguments, "--slurm", file]
+        with Forked(words, self.work / "command", self._environment, self.work, self._network) as command:
+            assert command.wait() == code, command.output() + self.logs()
+        return command.output()
 
     def train(self, name, profile, **keys):
         said = self.dfl_dist("train", *flags(**keys, out=name), profile=profile)
@@ -57,7 +61,8 @@ class Cluster:
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", job)))
 
     def ended(self, job):
-        wait_until(lambda: self.job(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING", "REQUEUED"))
+        under_way = "PENDING", "RUNNING", "COMPLETING", "REQUEUED"
+        wait_until(lambda: self.job(job)["JobState"] not in under_way, seconds=600, pause=0.5)
         return self.job(job)
 
     def logs(self):

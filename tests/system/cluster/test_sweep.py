@@ -3,13 +3,11 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
-from sampling import one_in
-from sweep_parts import MOODY, SLOW, TINY, assert_equals_plain_run, summaries, wait_until, write_sweep
+from launching import Forked, wait_until
+from sweep_parts import MOODY, SLOW, TINY, assert_equals_plain_run, summaries, write_sweep
 
 import dfl_dist
 from dfl_dist.cli import main
@@ -79,19 +77,18 @@ def test_a_failing_rank_does_not_leave_its_peer_waiting(sweep, monkeypatch):
     assert "as cued" in sweep("--ranks=2", algorithm=MOODY, cue=__file__, code=1)
 
 
-@pytest.mark.parametrize("number", one_in(2, [signal.SIGINT, signal.SIGHUP, signal.SIGKILL]))
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name
+)
 def test_a_stopped_sweep_saves_its_points_and_resumes(sweep, out, tmp_path, number):
     keys = {"algorithm": SLOW, "rounds": 30, "eval_every": 0}
     file = write_sweep(tmp_path / "sweep.yaml", **keys, seed=[0, 1])
-    command = [sys.executable, "-m", "dfl_dist", "sweep", file, "--out", out, "--parallel=1", "--ranks=2"]
-    command = ["env", "--default-signal=INT,HUP", *command]  # a shell's background jobs ignore SIGINT
-    with subprocess.Popen(command, env=os.environ | {"PAUSE": "1"}, start_new_session=True) as process:
-        try:
-            wait_until(lambda: process.poll() is not None or any(map(read_metrics, out.glob("*"))))
-            assert "1 running, 1 new" in sweep("--status", **keys, seed=[0, 1])
-        finally:
-            os.killpg(process.pid, number)  # as a terminal does
-    assert process.returncode == (-number if number == signal.SIGKILL else 75)
+    command = ["dfl_dist", "sweep", file, "--out", out, "--parallel=1", "--ranks=2"]
+    with Forked(command, env=os.environ | {"PAUSE": "0.5"}) as launch:
+        wait_until(lambda: launch.has_ended() or any(map(read_metrics, out.glob("*"))))
+        assert "1 running, 1 new" in sweep("--status", **keys, seed=[0, 1]), launch.output()
+        os.killpg(launch.pid, number)  # as a terminal does
+        assert launch.wait() == (-number if number == signal.SIGKILL else 75)
     wait_until(lambda: not any(map(is_live, out.glob("*"))))
     assert states(out) == ["interrupted"]
     sweep(**keys, seed=[0, 1])

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from launching import wait_until
 from paths import ROOT
-from sweep_parts import wait_until
 from torch.distributed.run import parse_args
 
 # A rank that never ends by itself, under a torchrun that passes on no timeout, as torch 2.11's.

@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
+from launching import wait_until
 from paths import ROOT
-from sweep_parts import summaries, wait_until
+from sweep_parts import summaries
 from wandb_server import ENTITY, SWEEP, WandbServer, wandb_environment
 
 from dfl_dist.store.folder import read_metrics
@@ -32,8 +33,7 @@ def test_each_point_arrives_once_from_two_ranks_though_one_is_preempted(tmp_path
         with subprocess.Popen([ROOT / "launch/agent.sh", f"{ENTITY}/dfl-dist/{SWEEP}"], **here) as agent:
             try:
                 wait_until(
-                    lambda: agent.poll() is not None or any(map(read_metrics, tmp_path.glob("runs/*"))),
-                    pause=0.01,
+                    lambda: agent.poll() is not None or any(map(read_metrics, tmp_path.glob("runs/*")))
                 )
                 (torchrun,) = [
                     p for p in psutil.Process(agent.pid).children() if "--standalone" in p.cmdline()

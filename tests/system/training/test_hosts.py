@@ -6,12 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import fault_parts as runs
 import pytest
 from fault_parts import assert_same_run, command, part
+from launching import Forked, Launched
 from paths import ROOT
 from ranks import run_ranks
 
@@ -38,18 +39,26 @@ class Hosts:
     def link(self, state):
         ip("-n", self.names[1], "link", "set", "wire", state)
 
-    @contextmanager
-    def launch(self, ranks, keys, other_folder=".", restarts=0):
-        environment = os.environ | {"PYTHON": sys.executable, "MAX_RESTARTS": str(restarts)}
+    def launched(self, host, ranks, cwd="."):
+        environment = os.environ | {"PYTHON": sys.executable}
         environment.pop("GLOO_SOCKET_IFNAME", None)
-        with ExitStack() as stack:
-            launches = []
-            for host, folder in enumerate([".", other_folder]):
-                place = [f"{ADDRESSES[0]}:29611", "2", str(host), str(ranks)]
-                arguments = ["ip", "netns", "exec", self.names[host], SCRIPT, *place, *runs.flags(**keys)]
-                launch = runs.Launched(arguments, f"host{host}", env=environment, cwd=folder)
-                launches.append(stack.enter_context(launch))
-            yield launches
+        arguments = ["ip", "netns", "exec", self.names[host], *script(host, ranks), *runs.flags()]
+        return Launched(arguments, f"host{host}", env=environment, cwd=cwd)
+
+    def forked(self, host, ranks, keys, restarts=0):
+        """Runs the torchrun that the script would, which it prints if `echo` is its Python."""
+        environment = os.environ | {
+            "PYTHON": "echo",
+            "MAX_RESTARTS": str(restarts),
+            "GLOO_SOCKET_IFNAME": "wire",
+        }
+        _, *torchrun = subprocess.check_output(script(host, ranks), env=environment, text=True).split()
+        network = f"/run/netns/{self.names[host]}"
+        return Forked([*torchrun, *runs.flags(**keys)], f"host{host}", environment, network=network)
+
+
+def script(host, ranks):
+    return [SCRIPT, f"{ADDRESSES[0]}:29611", "2", str(host), str(ranks)]
 
 
 @pytest.fixture
@@ -75,21 +84,22 @@ def hosts():
 def test_a_cut_link_ends_both_hosts_and_the_run_resumes_to_the_one_host_result(hosts):
     keys = {"algorithm": part("Gated")}
     runs.hold(3, 5)
-    with hosts.launch(2, keys | {"timeout": 12}) as launches:
-        workers = runs.arrivals(3, 4, *launches)
+    hasty, patient = keys | {"timeout": 5}, keys | {"timeout": 40}
+    with hosts.forked(0, 2, hasty) as first, hosts.forked(1, 2, hasty) as second:
+        workers = runs.arrivals(3, 4, first, second)
         hosts.link("down")
         runs.release(3)
-        for launch in launches:
+        for launch in (first, second):
             assert launch.wait() != 0
             assert "lost contact with a peer" in launch.output(), launch.output()
     assert all(map(runs.is_gone, workers))
     hosts.link("up")
-    with hosts.launch(2, keys | {"timeout": 40}, restarts=1) as launches:
-        os.kill(runs.arrivals(5, 4, *launches)[3], signal.SIGKILL)
+    with hosts.forked(0, 2, patient, restarts=1) as first, hosts.forked(1, 2, patient, restarts=1) as second:
+        os.kill(runs.arrivals(5, 4, first, second)[3], signal.SIGKILL)
         runs.release(5)
-        assert [launch.wait() for launch in launches] == [0, 0], launches[0].output()
-    assert all(f"resuming after round {round}" in launches[0].output() for round in (2, 4))
-    assert "test accuracy" not in launches[1].output()
+        assert (first.wait(), second.wait()) == (0, 0), first.output()
+    assert all(f"resuming after round {round}" in first.output() for round in (2, 4))
+    assert "test accuracy" not in second.output()
     assert runs.summary()["world_size"] == 4
     command(keys, out="one-host")
     assert_same_run("run", "one-host", 1e-9)
@@ -98,9 +108,9 @@ def test_a_cut_link_ends_both_hosts_and_the_run_resumes_to_the_one_host_result(h
 def test_without_shared_storage_the_run_is_refused_at_the_start(hosts):
     Path("other").mkdir()
     runs.write_data("other/data.npz")
-    with hosts.launch(1, {}, other_folder="other") as launches:
-        assert all(launch.wait() != 0 for launch in launches)
-    assert "error: out: rank 1 does not see the folder" in launches[0].output()
+    with hosts.launched(0, 1) as first, hosts.launched(1, 1, cwd="other") as second:
+        assert first.wait() != 0 and second.wait() != 0
+    assert "error: out: rank 1 does not see the folder" in first.output()
     assert [file.name for file in Path("run").iterdir()] == [".lock"] and not Path("other/run").exists()
 
 

@@ -12,13 +12,13 @@ import fault_parts as runs
 import numpy as np
 import pytest
 from fault_parts import assert_same_run, command, part
+from launching import PATIENCE
 from ranks import Ranks, run_ranks
-from sampling import one_in
 
 from dfl_dist.comm.world import World
 from dfl_dist.config.keys import BUILT_IN
 
-ALGORITHMS = [*one_in(3, BUILT_IN["algorithm"]), part("Awkward")]
+ALGORITHMS = [*BUILT_IN["algorithm"], part("Awkward")]
 
 
 @pytest.fixture(autouse=True)
@@ -60,10 +60,10 @@ def kill(keys, size, rng, writing):
     """Returns the files of the checkpoint that was being written."""
     victim = int(rng.integers(size))
     with Ranks(size, killed, keys, victim, rng.random(), writing) as ranks:
-        ranks.processes[victim].join(runs.PATIENCE)
+        ranks.processes[victim].join(PATIENCE)
         assert ranks.processes[victim].exitcode == -signal.SIGKILL
         for rank in set(range(size)) - {victim} if rng.random() < 0.5 else ():  # else they are killed too
-            ranks.processes[rank].join(runs.PATIENCE)
+            ranks.processes[rank].join(PATIENCE)
             assert ranks.processes[rank].exitcode == 1
             assert "lost contact with a peer" in Path(f"said-{rank}").read_text()
     return json.loads(Path("drafts.json").read_text())
@@ -124,9 +124,8 @@ def photographed(keys):
 
 
 @pytest.mark.parametrize("keep", ["checkpoint", "model"])
-@pytest.mark.halved
 def test_a_kill_at_each_step_of_overwriting_saving_pruning_and_finishing(keep, monkeypatch):
-    keys = {"rounds": 3, "keep": keep, "overwrite": True}
+    keys = {"rounds": 3, "keep": keep, "overwrite": True, "model": "linear", "clients": 3, "local_steps": 1}
     command(keys, out="undisturbed")
     runs.stop_after(2, lr=0.5)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
@@ -142,7 +141,7 @@ def test_a_kill_at_each_step_of_overwriting_saving_pruning_and_finishing(keep, m
         if saved:
             assert f"resuming after round {int(saved[-1][-6:])}" in said or "finished already" in said
         assert_same_run(moment, "undisturbed")
-        assert runs.checkpoints(moment) == ["round-000003"] * (keep == "checkpoint")
+        assert runs.checkpoints(moment) == (["round-000003"] if keep == "checkpoint" else [])
         assert not list(moment.glob(".*.partial"))
 
 
@@ -162,7 +161,7 @@ def test_torchrun_recovers_from_six_kills_of_six_and_overwrites_only_once():
 
 
 def test_a_stopped_worker_ends_the_run_after_the_timeout_and_no_process_is_left():
-    keys, timeout = {"algorithm": part("Gated")}, 10
+    keys, timeout = {"algorithm": part("Gated")}, 3
     runs.hold(3)
     with runs.torchrun(2, **keys, timeout=timeout) as launch:
         workers = runs.arrivals(3, 2, launch)
@@ -180,12 +179,12 @@ def test_a_stopped_worker_ends_the_run_after_the_timeout_and_no_process_is_left(
 def stopped_in_gossip():
     if os.environ["RANK"] == "1":
         World.exchange = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
-    return command(timeout=5, transport="p2p")
+    return command(timeout=3, transport="p2p")
 
 
 def test_the_timeout_also_holds_for_sends_and_receives():
     with Ranks(2, stopped_in_gossip) as ranks:
         code, said = ranks.result(0)
-        ranks.processes[1].join(runs.PATIENCE)
+        ranks.processes[1].join(PATIENCE)
         assert ranks.processes[1].exitcode == -signal.SIGKILL
     assert code == 1 and "longer than `timeout`" in said

@@ -1,12 +1,11 @@
 """One command gives one model, alone and under a real torchrun."""
 
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from comparison import assert_same_run, pictures
+from launching import Forked
 
 from dfl_dist import cli
 from dfl_dist.store import folder
@@ -23,11 +22,9 @@ def test_one_rank_and_eight_give_one_model():
     command += ["--model=cnn", "--augment=True", "--batch_size=4", "--local_epochs=1", "--rounds=3"]
     command += ["--precision=fp64", "--device=cpu"]
     assert cli.main([*command, "--out=one"]) == 0
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=8"]
-    launched = subprocess.run(
-        [*torchrun, "-m", "dfl_dist", *command, "--out=eight"], capture_output=True, text=True, check=False
-    )
-    assert launched.returncode == 0, launched.stderr
+    torchrun = ["torch.distributed.run", "--standalone", "--nproc_per_node=8"]
+    with Forked([*torchrun, "-m", "dfl_dist", *command, "--out=eight"]) as launch:
+        assert launch.wait() == 0, launch.output()
     one, eight = stored(Path("one")), stored(Path("eight"))
     assert (one.summary["world_size"], eight.summary["world_size"]) == (1, 8)
     assert_same_run(eight, one)
