@@ -1,5 +1,6 @@
-"""The `finetune` key: which of a model's parameters train, and the adapters that LoRA adds."""
+"""The `finetune` key: which of a model's parameters train."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dfl_dist.errors import InputError, brief, did_you_mean, some
+from dfl_dist.errors import InputError, did_you_mean, some
 from dfl_dist.models.calling import try_scores
 from dfl_dist.models.copying import copy_module
+from dfl_dist.models.lora import adapted_layers, add_adapters, choose_layers
 from dfl_dist.models.tracing import ModelWatcher
 from dfl_dist.randomness import seeded
 
@@ -25,10 +27,12 @@ def apply_finetune(
     lora_rank: int,
     head: Collection[str] | None = None,
     x: Any = None,
+    stored: Collection[str] = (),
 ) -> nn.Module:
     """Freeze what does not train, and add LoRA's adapters from the global generator. The model is changed in place.
 
     `head` names the head's modules. Without it, the head is the last layer that the model applies to the batch x.
+    `stored` names a run's tensors, whose adapters then say which layers get one.
     """
     choices = choices_of(finetune)
     if choices == ["all"]:
@@ -38,8 +42,16 @@ def apply_finetune(
     uses = _Uses(model.cpu(), x)
     of_head = uses.last_layer() if head is None else [n for part in head for n in _matching(model, part)]
     if choices[0] in _LORA:
-        adapted = _add_lora(model, lora_rank, of_head, uses.called, trains_a=choices[0] == "lora")
-        _refuse_bypassed(adapted, _Uses(model, x).called)
+        if adapted_layers(model.state_dict()):
+            raise InputError(
+                "finetune: the model has peft's adapters already. With finetune=all, those train."
+            )
+        layers = adapted_layers(stored) or choose_layers(model, uses.only_called() - {"", *_layers(of_head)})
+        in_full = _trained_beside_adapters(model, of_head)
+        add_adapters(model, layers, lora_rank, trains_a=choices[0] == "lora")
+        for weight in in_full:
+            weight.requires_grad = True
+        _refuse_bypassed(layers, _Uses(model, x).calls)
         return model.train()
     if "head" in choices and not of_head:
         raise InputError(
@@ -80,9 +92,9 @@ def describe_finetune(model: nn.Module, finetune: str | Sequence[str], lora_rank
     parts = []
     if adapted := len({name.partition(".lora_")[0] for name in factors}):
         kind = "the B factors of adapters" if choices == ["lora-b"] else "adapters"
-        parts.append(f"{kind} of rank {lora_rank} on {adapted} layer{'s' * (adapted > 1)}")
+        parts.append(f"{kind} of rank {lora_rank} on {adapted} {'layers' if adapted > 1 else 'layer'}")
     if layers := _layers([name for name in trained if name not in factors]):
-        parts.append(f"the layer{'s' * (len(layers) > 1)} {some(layers)}")
+        parts.append(f"the {'layers' if len(layers) > 1 else 'layer'} {some(layers)}")
     count, total = (sum(weights[name].numel() for name in names) for names in (trained, weights))
     frozen = sum(w.nbytes for w in weights.values() if not (w.requires_grad or w.is_sparse))
     return (
@@ -116,90 +128,22 @@ def _train_only(model: nn.Module, names: Collection[str]) -> None:
         weight.requires_grad = id(weight) in chosen and (weight.is_floating_point() or weight.is_complex())
 
 
-def _add_lora(model: nn.Module, rank: int, of_head: list[str], called: set[str], trains_a: bool) -> list[str]:
-    """Returns the names of the layers that got an adapter."""
-    try:
-        import peft
-    except ImportError as error:
-        raise InputError(
-            f"finetune: LoRA needs peft ({brief(error)}). Run: pip install 'dfl_dist[pretrained]'"
-        ) from None
-    if any(isinstance(part, peft.tuners.tuners_utils.BaseTunerLayer) for part in model.modules()):
-        raise InputError("finetune: the model has peft's adapters already. With finetune=all, those train.")
-    targets = _lora_targets(model, called - {"", *_layers(of_head)})
-    layers: list[Any] = [model.get_submodule(name) for name in targets]
-    if rank > (widest := max(min(w.weight.shape[0], w.weight[0].numel()) for w in layers)):
-        raise InputError(
-            f"lora_rank={rank} is more than any layer's own rank, of at most {widest}. Lower it."
-        )
+def _trained_beside_adapters(model: nn.Module, of_head: list[str]) -> list[nn.Parameter]:
+    """A head that is the embedding too belongs to the base. A lazy layer has no values to keep."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     tied = {id(weight) for name, weight in weights.items() if name not in of_head}
-    # A head that is the embedding too belongs to the base. A lazy layer has no values to keep.
-    in_full = [
-        w for n, w in weights.items() if (n in of_head and id(w) not in tied) or nn.parameter.is_lazy(w)
-    ]
-    transposed = any(type(layer).__name__ == "Conv1D" for layer in layers)  # GPT-2's linear layer
-    try:
-        config = peft.LoraConfig(r=rank, target_modules=targets, fan_in_fan_out=transposed)
-        config.exclude_modules = _lookalikes(model, targets) or None
-        peft.inject_adapter_in_model(config, model)
-    except Exception as error:
-        raise InputError(
-            f"finetune: peft cannot adapt this model ({brief(error)}). Use head, or patterns."
-        ) from error
-    for weight in in_full:
-        weight.requires_grad = True
-    for part in model.modules():
-        if isinstance(part, peft.tuners.lora.LoraLayer):
-            part.lora_A.requires_grad_(trains_a)
-        # In eval mode, torch's fused kernels for these two read the base's weights and would skip the adapters.
-        elif isinstance(part, nn.TransformerEncoderLayer):
-            part.activation_relu_or_gelu = 0
-        elif isinstance(part, nn.TransformerEncoder):
-            part.use_nested_tensor = False
-    return targets
+    return [w for n, w in weights.items() if (n in of_head and id(w) not in tied) or nn.parameter.is_lazy(w)]
 
 
-def _refuse_bypassed(adapted: list[str], called: set[str]) -> None:
+def _refuse_bypassed(adapted: list[str], called: Collection[str]) -> None:
     """peft puts a new module in a layer's place, so any other reference to the layer skips the adapter."""
     # The copy that is watched compiles anew, which hides that torch.compile still holds the old layer.
     if bypassed := [name for name in adapted if name not in called or name.endswith("._orig_mod")]:
         raise InputError(
             f"finetune: the model would skip LoRA's adapter on {some(bypassed)}, since it calls the layer through "
-            "a second name, a plain list, a closure or torch.compile(layer). Call the layer by its first name, "
-            "and compile it with layer.compile()."
+            "a plain list, a closure or torch.compile(layer). Hold layers in an nn.ModuleList, and compile one "
+            "with layer.compile()."
         )
-
-
-def _lora_targets(model: nn.Module, candidates: set[str]) -> list[str]:
-    """The layers that peft picks for this architecture, or else all linear and convolutional ones."""
-    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL
-    from transformers.pytorch_utils import Conv1D
-
-    layers = [
-        name
-        for name, part in model.named_modules()
-        if name in candidates
-        and isinstance(part, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | Conv1D)
-        and not isinstance(
-            part, nn.modules.linear.NonDynamicallyQuantizableLinear
-        )  # attention never calls it
-        and getattr(part, "groups", 1) == 1
-        and not nn.parameter.is_lazy(part.weight)
-    ]
-    if not layers:
-        raise InputError(
-            "finetune: LoRA finds no linear or convolutional layer before the head. Use all or head."
-        )
-    usual = USUAL.get(getattr(getattr(model, "config", None), "model_type", ""), ())
-    return [name for name in layers if name.endswith(tuple(f".{end}" for end in usual))] or layers
-
-
-def _lookalikes(model: nn.Module, targets: list[str]) -> str:
-    """peft takes a target for the end of a name, so that `0` would also mean `body.0`. This matches such others."""
-    ends = tuple(f".{name}" for name in targets)
-    others = [name for name, _ in model.named_modules() if name.endswith(ends) and name not in targets]
-    return "|".join(name.replace(".", r"\.") for name in others)
 
 
 class _Uses(ModelWatcher):
@@ -211,23 +155,23 @@ class _Uses(ModelWatcher):
     def __init__(self, model: nn.Module, x: Any) -> None:
         super().__init__()
         self._weights = dict(model.named_parameters())
-        self._order, self.called = list(self._weights), {name for name, _ in model.named_modules()}
+        self._order, self.calls = list(self._weights), Counter(name for name, _ in model.named_modules())
         if x is not None:
             with suppress(Exception):  # a model that cannot take x is refused later, with the reason
                 self._watch(model, x)
 
     def _watch(self, model: nn.Module, x: Any) -> None:
         ready = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
-        trial, called = copy_module(model, {id(weight): weight for weight in ready}).eval(), set()
+        trial, calls = copy_module(model, {id(weight): weight for weight in ready}).eval(), Counter[str]()
         self._names, self._seen = {id(weight): name for name, weight in trial.named_parameters()}, list[str]()
         for name, part in trial.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):
-                part.register_forward_pre_hook(lambda *_, name=name: called.add(name))
+                part.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
         dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
         x = tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, x)
         with seeded(0), torch.no_grad(), self:
             try_scores(trial, x)
-        self._order, self.called = self._seen or self._order, called
+        self._order, self.calls = self._seen or self._order, calls
         self._weights = dict(trial.named_parameters())
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -236,12 +180,17 @@ class _Uses(ModelWatcher):
             self._seen += [self._names[id(v)] for v in tree_leaves((args, kwargs)) if id(v) in self._names]
         return result
 
+    def only_called(self) -> set[str]:
+        """The layers that are called, and whose weight serves nothing else, such as a tied decoder."""
+        uses = Counter(self._order)
+        return {name for name, count in self.calls.items() if uses[f"{name}.weight"] <= count}
+
     def last_layer(self) -> list[str]:
         """The parameters of the last layer with a matrix, and any that the model uses after it."""
         lazy_or_matrix = (
             nn.parameter.is_lazy(w) or w.dim() > 1 for w in map(self._weights.__getitem__, self._order)
         )
-        start = max((place for place, holds in enumerate(lazy_or_matrix) if holds), default=0)
-        later = self._order[start:]
+        last = max((place for place, is_one in enumerate(lazy_or_matrix) if is_one), default=0)
+        later = self._order[last:]
         layer = later[0].rpartition(".")[0].partition(".parametrizations.")[0] if later else ""
         return [name for name in self._weights if name in later or (layer and name.startswith(f"{layer}."))]

@@ -1,11 +1,14 @@
 """Writes a run's pretrained model in its own library's layout."""
 
+import logging
 import os
 import shutil
 from pathlib import Path
 
 from dfl_dist.analysis.using.loading import SavedRun
 from dfl_dist.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def export(run: SavedRun, model: str | None, out: Path) -> None:
@@ -24,6 +27,11 @@ def export(run: SavedRun, model: str | None, out: Path) -> None:
     try:
         draft.mkdir(parents=True)
         base.save(module, run.about, draft)
+        if run.summary["status"] != "finished":
+            done, planned = run.summary["round"], run.keys["rounds"]
+            note = f"This model is of an unfinished run, which stopped after round {done} of {planned}."
+            log.warning(note)
+            (draft / "README.md").write_text(f"{note}\n", encoding="utf-8")
         draft.replace(place)
     except OSError as error:
         raise InputError(f"out: cannot write {out} ({error.strerror}). Give another --out.") from None

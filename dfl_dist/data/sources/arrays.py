@@ -34,7 +34,7 @@ from dfl_dist.errors import InputError, some
 
 def from_arrays(given: Mapping[Any, Any], settings: DataSettings, origin: Any = None) -> Dataset:
     """`origin` tells the files that the arrays are from, as for `held_dataset`."""
-    named = with_bundles({key: given[name] for key, name in find_names(given).items()}, settings.pad_token)
+    named = with_bundles({key: given[name] for key, name in find_names(given).items()}, settings)
     arrays = {key: _as_arrays(value, key) for key, value in named.items()}
     for key, array in arrays.items():
         if math.prod(array.shape) == 0 or array.ndim == 0:

@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from dfl_dist.config.plugins import is_pretrained
 from dfl_dist.data.dataset import LEFT_OUT
 from dfl_dist.data.inputs import Bundle, Source
 from dfl_dist.data.padding import MASK, TOKENS, mask_of, pad
+from dfl_dist.data.settings import DataSettings
 from dfl_dist.data.sources.npz import PARTS
 from dfl_dist.errors import InputError, some
 
 _Arrays = dict[str, Any]
+_LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
 
 
-def with_bundles(given: _Arrays, pad_token: int) -> _Arrays:
+def with_bundles(arrays: _Arrays, settings: DataSettings) -> _Arrays:
     """The named arrays, with a Bundle for inputs that are a dict or a tuple, and sequences padded to the longest."""
-    inputs = {part: given[f"x_{part}"] for part in PARTS if f"x_{part}" in given}
+    inputs = {part: arrays[f"x_{part}"] for part in PARTS if f"x_{part}" in arrays}
     for part, x in inputs.items():
         if isinstance(x, Mapping):
             if not x or not all(isinstance(name, str) for name in x):
@@ -24,20 +27,61 @@ def with_bundles(given: _Arrays, pad_token: int) -> _Arrays:
                     f"x_{part} must name its arrays as the model's arguments, but has {list(x)}."
                 )
             inputs[part] = Bundle({name: x[name] for name in in_order(x)})
-        elif _is_by_position(x, given.get(f"y_{part}")):
+        elif _is_by_position(x, arrays.get(f"y_{part}")):
             inputs[part] = Bundle(x)
-    given = given | {f"x_{part}": x for part, x in inputs.items()}
+    arrays = arrays | {f"x_{part}": x for part, x in inputs.items()}
     if len({_form(x) for x in inputs.values()}) > 1:
         raise InputError(
             f"a sample of x_train holds {_form(inputs['train'])}, but one of x_test holds "
             f"{_form(inputs['test'])}. Give both alike."
         )
     if not all(isinstance(x, Bundle) and x.names for x in inputs.values()):
-        return given
+        return arrays
     if "test" in inputs:
         inputs["test"] = Bundle({name: inputs["test"].parts[name] for name in inputs["train"].names})
-        given["x_test"] = inputs["test"]
-    return _padded(given, list(inputs), pad_token) if all(map(holds_tokens, inputs.values())) else given
+        arrays["x_test"] = inputs["test"]
+    if not all(map(holds_tokens, inputs.values())):
+        return arrays
+    if TOKENS in inputs["train"].names and settings.task in ("auto", "next-token"):
+        if is_pretrained(settings.model):
+            _refuse_pairs(inputs["train"], arrays.get("y_train"))
+        for part, x in inputs.items():
+            arrays |= _with_masked_labels(x, arrays.get(f"y_{part}"), part)
+    return _padded(arrays, list(inputs), settings.pad_token)
+
+
+def _refuse_pairs(x: Bundle, y: Any) -> None:
+    """Labels of 0 and 1 are a sample's own, and any others that do not match its tokens are a second text."""
+    if y is None or _lengths(y) in (None, _lengths(x.parts[TOKENS])):
+        return
+    if any(row.dtype.kind in "iu" and len(row) > 1 and row.max() > 1 for row in map(np.asarray, y)):
+        raise InputError(
+            f"its labels differ in length from its {TOKENS}. Sequence-to-sequence training of an encoder-decoder "
+            "model is not supported, so give a label for each token. For several targets, set task=regression."
+        )
+
+
+def _with_masked_labels(x: Bundle, y: Any, part: str) -> _Arrays:
+    """Turns the masks that say which tokens a language model learns into labels, which are LEFT_OUT elsewhere."""
+    masks, tokens = [name for name in _LOSS_MASKS if name in x.parts], x.parts[TOKENS]
+    if not masks or (y is not None and _lengths(y) != _lengths(tokens)):
+        return {}
+    labels = list(map(np.asarray, tokens if y is None else y))
+    if not all(
+        ((row == np.asarray(own)) | (row == LEFT_OUT)).all() for row, own in zip(labels, tokens, strict=True)
+    ):
+        raise InputError(
+            f"with {masks[0]}, labels must repeat {TOKENS}, unshifted. Leave out one of the two."
+        )
+    for name in masks:
+        if _lengths(x.parts[name]) != _lengths(tokens):
+            raise InputError(f"{name} in x_{part} must have a 0 or a 1 for each of a sample's {TOKENS}.")
+        labels = [
+            np.where(mask, row.astype(np.int64), LEFT_OUT)
+            for mask, row in zip(x.parts[name], labels, strict=True)
+        ]
+    rest = {name: column for name, column in x.parts.items() if name not in masks}
+    return {f"x_{part}": Bundle(rest), f"y_{part}": labels}
 
 
 def in_order(columns: Mapping[str, Any]) -> list[str]:
@@ -81,25 +125,25 @@ def _lengths(column: Any) -> list[int] | None:
         return None
 
 
-def _padded(given: _Arrays, parts: list[str], pad_token: int) -> _Arrays:
+def _padded(arrays: _Arrays, parts: list[str], pad_token: int) -> _Arrays:
     """Pads the first input, and the inputs and targets that are as long as it is in every sample."""
-    sizes = {part: _lengths(given[f"x_{part}"].tensors[0]) or [] for part in parts}
+    sizes = {part: _lengths(arrays[f"x_{part}"].tensors[0]) or [] for part in parts}
     if len(distinct := {size for part in parts for size in sizes[part]}) < 2:
-        return given
-    width, result = max(distinct), dict(given)
+        return arrays
+    width, result = max(distinct), dict(arrays)
     for part in parts:
         if not sizes[part] or 0 in sizes[part]:
             raise InputError(f"x_{part} has a sample without tokens. Drop it.")
         columns = {
-            name: pad(column, width, pad_token * (name == TOKENS))
+            name: pad(column, width, pad_token if name == TOKENS else 0)
             if _lengths(column) == sizes[part]
             else column
-            for name, column in given[f"x_{part}"].parts.items()
+            for name, column in arrays[f"x_{part}"].parts.items()
         }
         mask = np.arange(width) < np.array(sizes[part])[:, None]
         result[f"x_{part}"] = Bundle(columns | {MASK: columns.get(MASK, mask.astype(np.int64))})
-    if all(_lengths(given.get(f"y_{part}")) == sizes[part] for part in parts):
-        result |= {f"y_{part}": pad(given[f"y_{part}"], width, LEFT_OUT) for part in parts}
+    if all(_lengths(arrays.get(f"y_{part}")) == sizes[part] for part in parts):
+        result |= {f"y_{part}": pad(arrays[f"y_{part}"], width, LEFT_OUT) for part in parts}
     return result
 
 

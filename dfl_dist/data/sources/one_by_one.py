@@ -113,10 +113,10 @@ def _divide(sample: Any, name: str) -> tuple[Inputs, np.ndarray | None]:
     if isinstance(sample, Mapping):
         targets = [key for key in TARGET_NAMES if key in sample]
         if not targets and TOKENS not in sample:
-            raise InputError(
-                f"{name} holds {some(list(sample))}, but no target. Name it one of {', '.join(TARGET_NAMES)}."
-                + " For raw text, set text_column and target_column." * any(map(_is_text, sample.values()))
-            )
+            cure = f"Name it one of {', '.join(TARGET_NAMES)}."
+            if "messages" in sample or any(map(_is_text, sample.values())):
+                cure += " For raw text, set text_column and target_column, or text_column alone for a language model."
+            raise InputError(f"{name} holds {some(list(sample))}, but no target. {cure}")
         x = {key: value for key, value in sample.items() if key not in targets}
         y = sample[targets[0]] if targets else None
     elif isinstance(sample, tuple | list) and len(sample) >= 2:

@@ -1,7 +1,9 @@
-"""Turns texts into samples with a pretrained model's own tokenizer."""
+"""Turns texts into tokens with a pretrained model's own tokenizer."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from dfl_dist.data.dataset import LEFT_OUT, require_memory
 from dfl_dist.data.inputs import Bundle
+from dfl_dist.data.padding import MASK, TOKENS
 from dfl_dist.errors import InputError
 
 _TEXTS_AT_ONCE = 1024
@@ -17,13 +20,19 @@ _TEXTS_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A tokenizer of transformers, and the number of tokens that its model can take.
-
-    Samples are `input_ids` and `attention_mask`, padded on the right to the longest.
-    """
+    """A tokenizer of transformers, with what its model takes. A special token's spelling in a text stays text."""
 
     library: Any
-    limit: int
+    limit: int  # the most tokens that the model can take
+    start_tokens: tuple[int, ...]  # before a language model's text
+    end_tokens: tuple[int, ...]  # after it
+
+    @classmethod
+    def of(cls, library: Any, limit: int) -> "Tokenizer":
+        wrapped = library("a", return_special_tokens_mask=True)
+        added = [*wrapped["special_tokens_mask"], 0].index(0)
+        end = library.sep_token_id if library.eos_token_id is None else library.eos_token_id
+        return cls(library, limit, tuple(wrapped[TOKENS][:added]), () if end is None else (end,))
 
     def vocabulary(self) -> list[str]:
         return [token or "" for token in self.library.convert_ids_to_tokens(range(len(self.library)))]
@@ -37,54 +46,76 @@ class Tokenizer:
             )
         return wanted or self.limit
 
-    def whole(self, texts: list[str], length: int) -> Bundle:
-        """A sample for each text, which loses what is beyond `length`."""
-        rows = self._tokens(texts, truncation=True, max_length=length)
-        return self._inputs([row if len(row) else [self._start] for row in rows])
+    def bare(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text's tokens, with nothing around them."""
+        return self._encode(texts, add_special_tokens=False)
 
-    def pieces(self, texts: list[str], length: int) -> tuple[Bundle, Tensor, np.ndarray]:
-        """The inputs and next tokens of all samples, and the text that each is from. Every token is a target once."""
-        inputs, targets, origins = [], [], []
-        filled = [text if text.strip() else "" for text in texts]
-        for number, tokens in enumerate(self._tokens(filled, add_special_tokens=False)):
-            before = np.append(self._start, tokens[:-1])
-            for start in range(0, len(tokens), length):
-                inputs.append(before[start : start + length])
-                targets.append(tokens[start : start + length])
-                origins.append(number)
-        return self._inputs(inputs), _padded(targets, LEFT_OUT), np.array(origins, np.int64)
+    def whole(self, texts: Sequence[str], length: int) -> Bundle:
+        """A classifier's sample for each text, which loses what is beyond `length`."""
+        return self.inputs(self._encode(texts, truncation=True, max_length=length))
 
-    def prompts(self, texts: list[str], length: int) -> Bundle:
-        """Position n of a text's row is followed by its token n, so its last position by the next token."""
-        rows = [np.append(self._start, tokens) for tokens in self._tokens(texts, add_special_tokens=False)]
-        if (longest := max(map(len, rows))) > length:
-            raise InputError(f"a text has {longest - 1} tokens, and the model takes {length - 1}. Cut it.")
-        return self._inputs(rows)
+    def inputs(self, rows: Sequence[Any]) -> Bundle:
+        """`input_ids` and `attention_mask`, padded on the right to the longest."""
+        require_memory(48 * len(rows) * max(map(len, rows), default=0))
+        tokens = padded([row if len(row) else [self.any_start] for row in rows], -1)
+        mask = tokens >= 0
+        return Bundle({TOKENS: tokens.masked_fill_(~mask, self.library.pad_token_id or 0), MASK: mask.long()})
 
     @property
-    def _start(self) -> int:
+    def any_start(self) -> int:
+        """Stands for an empty text, since a model needs at least one token."""
         tokens = self.library.bos_token_id, self.library.eos_token_id, self.library.pad_token_id
         return next((token for token in tokens if token is not None), 0)
 
-    def _tokens(self, texts: list[str], **options: Any) -> list[np.ndarray]:
+    @cached_property
+    def special(self) -> dict[int, str]:
+        return {n: token.content for n, token in self.library.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def spellings(self) -> re.Pattern[str]:
+        """Matches the special tokens in a text."""
+        return _any_of(list(self.special.values()))
+
+    def as_text(self, text: str) -> str:
+        """Puts a space into the spelling of a special token that is also a word of the vocabulary, as T5's are."""
+        return self._special_words.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+
+    @cached_property
+    def _special_words(self) -> re.Pattern[str]:
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        return _any_of(
+            [word for n, word in self.special.items() if n in self.library.encode(word, **options)]
+        )
+
+    def _encode(self, texts: Sequence[str], **options: Any) -> list[np.ndarray]:
         """In parts, since the library's result is many times as large as the tokens."""
-        parts = (texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts), _TEXTS_AT_ONCE))
-        return [
-            np.array(tokens, np.int64)
-            for part in parts
-            for tokens in self.library(part, verbose=False, **options)["input_ids"]
-        ]
+        rows = []
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            part = list(map(self.as_text, texts[first : first + _TEXTS_AT_ONCE]))
+            encoded = self.library(part, split_special_tokens=True, verbose=False, **options)
+            rows += [np.array(tokens, np.int64) for tokens in encoded[TOKENS]]
+        return rows
 
-    def _inputs(self, rows: Sequence[Any]) -> Bundle:
-        require_memory(48 * len(rows) * max(map(len, rows), default=0))
-        tokens = _padded(rows, -1)
-        mask = tokens >= 0
-        padded = tokens.masked_fill_(~mask, self.library.pad_token_id or 0)
-        return Bundle({"input_ids": padded, "attention_mask": mask.long()})
+    def pieces(self, texts: list[str], length: int) -> tuple[Bundle, Tensor, np.ndarray]:
+        from dfl_dist.data.text.samples import text_samples
+
+        spec = {"max_length": length}
+        x, y, origins = text_samples({"text": texts, "prompt": []}, spec, [], self, False)
+        assert y is not None
+        return x, y, origins
+
+    def prompts(self, texts: list[str], length: int) -> Bundle:
+        from dfl_dist.data.text.samples import text_prompts
+
+        return text_prompts({"text": texts, "prompt": []}, {"max_length": length}, [], self)
 
 
-def _padded(rows: Sequence[Any], padding: int) -> Tensor:
+def padded(rows: Sequence[Any], padding: int = LEFT_OUT) -> Tensor:
     table = np.full((len(rows), max(map(len, rows), default=1)), padding, np.int64)
     for place, row in enumerate(rows):
         table[place, : len(row)] = row
     return torch.from_numpy(table)
+
+
+def _any_of(words: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, words)) or "(?!)")

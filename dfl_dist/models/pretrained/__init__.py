@@ -46,8 +46,10 @@ def same_base(name: Any, stored: Mapping[str, Any]) -> Base:
         base = open_base(name, stored) if isinstance(name, str) else None
     except InputError as error:
         raise InputError(f"{error} If the run's model has moved, give it as --model=FOLDER.") from None
-    if not base or base.files.checksum != stored["base"]["checksum"]:
+    checksums = [key for key in ("checksum", "chat_template") if key in stored["base"]]
+    if not base or any(getattr(base.files, key) != stored["base"][key] for key in checksums):
         raise InputError(
             f"model: these are not the files of {stored['base']['name']} that the run trained on. {cure}"
         )
+    base.forces_start_token = stored["base"].get("start_token", False)
     return base

@@ -14,7 +14,7 @@ from dfl_dist.machine import memory_shortage
 from dfl_dist.models.pretrained.files import Files
 from dfl_dist.models.pretrained.heads import DRAWN
 
-_MARK = "is_of_base"
+_IS_OF_BASE = "is_of_base"
 
 
 class Base:
@@ -22,10 +22,14 @@ class Base:
 
     def __init__(self, files: Files) -> None:
         self.files, self.head, self.head_origin = files, list[str](), DRAWN
+        self.forces_start_token = (
+            False  # for a model that was trained with one that its tokenizer does not add
+        )
 
     def describe(self) -> dict[str, Any]:
         """What a run records, so that it finds the same weights again."""
-        return {name: getattr(self.files, name) for name in ("name", "revision", "checksum")}
+        found = {name: getattr(self.files, name) for name in ("name", "revision", "checksum")}
+        return found | ({"chat_template": self.files.chat_template} if self.files.chat_template else {})
 
     def data_settings(self, settings: DataSettings) -> DataSettings:
         """The settings with the model's own tokenizer, or its own size and normalisation of images."""
@@ -40,7 +44,7 @@ class Base:
         with explaining(self.files.name):
             module, self.head = self._load(task, shape, classes)
         for name, weight in module.named_parameters():
-            setattr(weight, _MARK, not is_within(name, self.head))
+            setattr(weight, _IS_OF_BASE, not is_within(name, self.head))
         return module.train()
 
     def save(self, module: nn.Module, about: Mapping[str, Any], folder: Path) -> None:
@@ -56,23 +60,12 @@ class Base:
 
 def is_of_base(tensor: Tensor) -> bool:
     """Whether a weight was read from a pretrained model's files. A run does not store those that it leaves frozen."""
-    return getattr(tensor, _MARK, False)
+    return getattr(tensor, _IS_OF_BASE, False)
 
 
 def mark_changed(tensor: Tensor) -> None:
     """Note that a weight has been given other values than the pretrained ones."""
-    vars(tensor).pop(_MARK, None)
-
-
-def merge_adapters(module: nn.Module) -> None:
-    """Add each of LoRA's adapters to its layer's weight, and remove it."""
-    from peft.tuners.lora import LoraLayer
-
-    for name, part in list(module.named_modules()):
-        if isinstance(part, LoraLayer):
-            part.merge()
-            module.set_submodule(name, part.get_base_layer())
-    vars(module).pop("peft_config", None)
+    vars(tensor).pop(_IS_OF_BASE, None)
 
 
 def is_within(name: str, modules: Collection[str]) -> bool:

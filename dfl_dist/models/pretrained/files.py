@@ -14,12 +14,14 @@ from dfl_dist.errors import InputError, brief
 
 log = logging.getLogger(__name__)
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-# All that is downloaded and checksummed. None of these holds code or a pickle.
-_PATTERNS = [
+# These two lists are all that is downloaded. Neither holds Python code or a pickle.
+_CHECKSUMMED = [
     *(CONFIG, WEIGHTS, INDEX, "model*-of-*.safetensors", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "*.model"),
 ]
+_TEMPLATE = "chat_template.jinja"
+_SETTINGS = [_TEMPLATE, "generation_config.json", "processor_config.json"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Files:
     revision: str | None  # the Hub's commit
     checksum: str
     config: dict[str, Any]
+
+    @property
+    def chat_template(self) -> str | None:
+        """The checksum of the template's own file, if it has one."""
+        file = self.folder / _TEMPLATE
+        return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
 
     @property
     def origin(self) -> str:
@@ -45,7 +53,7 @@ def find_files(name: str, revision: str | None) -> Files:
         raise InputError(
             f"there is no folder {folder.absolute()}. For a model of the Hugging Face Hub, write {HUB}ORG/NAME."
         )
-    paths = sorted({path for pattern in _PATTERNS for path in folder.glob(pattern)})
+    paths = sorted({path for pattern in _CHECKSUMMED for path in folder.glob(pattern)})
     _require_model(folder, {path.name for path in paths})
     digest = hashlib.sha256()
     for path in paths:
@@ -89,7 +97,10 @@ def _download(name: str, pinned: str | None) -> Path:
         with hub.utils.disable_progress_bars() if is_cached else nullcontext():
             return Path(
                 hub.snapshot_download(
-                    repository, revision=commit, allow_patterns=_PATTERNS, ignore_patterns="*/*"
+                    repository,
+                    revision=commit,
+                    allow_patterns=_CHECKSUMMED + _SETTINGS,
+                    ignore_patterns="*/*",
                 )
             )
     except errors.HFValidationError:

@@ -9,7 +9,8 @@ from torch import nn
 
 from dfl_dist.data.settings import DataSettings
 from dfl_dist.errors import InputError
-from dfl_dist.models.pretrained.base import Base, merge_adapters, require_images
+from dfl_dist.models.lora import merge_adapters
+from dfl_dist.models.pretrained.base import Base, require_images
 from dfl_dist.models.pretrained.files import WEIGHTS
 from dfl_dist.models.pretrained.heads import match_head
 

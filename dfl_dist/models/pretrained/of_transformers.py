@@ -15,15 +15,21 @@ from torch import Tensor, nn
 from dfl_dist.data.settings import DataSettings
 from dfl_dist.data.text.tokens import Tokenizer
 from dfl_dist.errors import InputError, some
-from dfl_dist.models.pretrained.base import Base, is_of_base, is_within, merge_adapters, require_images
+from dfl_dist.models.lora import merge_adapters
+from dfl_dist.models.pretrained.base import Base, is_of_base, is_within, require_images
 from dfl_dist.models.pretrained.heads import match_head, output_layers
-from dfl_dist.models.pretrained.processors import save_processor, with_scaling_of
+from dfl_dist.models.pretrained.processors import has_image_processor, save_processor, with_scaling_of
+from dfl_dist.models.pretrained.tokenizing import read_tokenizer, save_tokenizer, set_stops
 
 log = logging.getLogger(__name__)
 _SAFELY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 # By task: what transformers and peft call the head of a model of text.
 _TEXT_HEADS = {"next-token": ("CausalLM", "CAUSAL_LM"), "per-position": ("TokenClassification", "TOKEN_CLS")}
 _FOR_EACH_TEXT = "SequenceClassification", "SEQ_CLS"
+_NO_DECODER = (
+    "it is an encoder-decoder model, and sequence-to-sequence training is not supported. To generate text, give a "
+    "causal language model. To tag the encoder's tokens, set task=per-position."
+)
 _PROBLEM_TYPES = {
     "classification": "single_label_classification",
     "multilabel": "multi_label_classification",
@@ -33,6 +39,8 @@ _PROBLEM_TYPES = {
 
 class TransformersBase(Base):
     """A model whose config.json names one of transformers' types."""
+
+    _infers_task = False
 
     @cached_property
     def _config(self) -> Any:
@@ -60,23 +68,16 @@ class TransformersBase(Base):
         return type(self._config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        """None for a folder without one, which can still train on tokens."""
-        import transformers
-
-        if not any(any(self.files.folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
-            return None
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.files.folder, **_SAFELY)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # GPT-2 has none
-        tokenizer.padding_side = "right"
-        return tokenizer
+    def _tokenizer(self) -> Tokenizer | None:
+        with _quietly():
+            return read_tokenizer(self.files.folder, self._config, **_SAFELY)
 
     @cached_property
     def _processor(self) -> Any:
         """None for a folder without one. Images are then scaled as for any other model."""
         import transformers
 
-        if not (self.files.folder / "preprocessor_config.json").is_file():
+        if not has_image_processor(self.files.folder):
             return None
         return transformers.AutoImageProcessor.from_pretrained(self.files.folder, **_SAFELY)
 
@@ -97,19 +98,23 @@ class TransformersBase(Base):
     def _for_text(self, settings: DataSettings) -> DataSettings:
         if settings.target_column and not settings.text_column:
             raise InputError("it takes text. Name the table's text_column.")
+        if self._config.is_encoder_decoder and settings.text_column and not settings.target_column:
+            raise InputError(_NO_DECODER)
+        self._infers_task = settings.task == "auto"
         if not (tokenizer := self._tokenizer):
             if settings.text_column:
                 raise InputError("it has no tokenizer. Save one into its folder, with save_pretrained.")
-            return replace(settings, pad_token=getattr(self._config, "pad_token_id", None) or 0)
-        if "attention_mask" not in tokenizer.model_input_names or self._config.model_type == "xlnet":
+            return replace(
+                settings, pad_token=getattr(self._config.get_text_config(), "pad_token_id", 0) or 0
+            )
+        if "attention_mask" not in tokenizer.library.model_input_names or self._config.model_type == "xlnet":
             raise InputError("its answers would depend on the padding after a text. Give another model.")
-        return replace(settings, tokenizer=self.tokenizer(), pad_token=tokenizer.pad_token_id or 0)
+        return replace(settings, tokenizer=tokenizer, pad_token=tokenizer.library.pad_token_id or 0)
 
     def tokenizer(self) -> Tokenizer | None:
-        if not self._tokenizer:
-            return None
-        positions = getattr(self._config, "max_position_embeddings", None) or 10**9
-        return Tokenizer(self._tokenizer, min(self._tokenizer.model_max_length, positions))
+        if (tokenizer := self._tokenizer) and self.forces_start_token:
+            return replace(tokenizer, start_tokens=(tokenizer.any_start,))
+        return tokenizer
 
     def _load(self, task: str, shape: tuple[int, ...], classes: list[str]) -> tuple[nn.Module, list[str]]:
         import transformers
@@ -149,6 +154,10 @@ class TransformersBase(Base):
             labels = [str(label) for _, label in sorted(self._config.id2label.items())]
             with _quietly():
                 self.head_origin = match_head(output_layers(module), labels, classes)
+        if task == "next-token":
+            module.generation_config.use_cache = True
+            if self._tokenizer:
+                set_stops(module.generation_config, self._tokenizer)
         self._statistics = {name: buffer.clone() for name, buffer in _statistics(module, head).items()}
         return module, head
 
@@ -156,16 +165,21 @@ class TransformersBase(Base):
         import transformers
 
         config = copy.deepcopy(self._config)
+        text = config.get_text_config()
         if self._takes_images:
             require_images(task, shape, getattr(config, "num_channels", 3))
         elif len(shape) != 1:
             raise InputError(
                 f"it takes text or tokens, but a sample has the shape {shape}. Give another model."
             )
-        elif self._tokenizer:
-            config.pad_token_id = self._tokenizer.pad_token_id  # a decoder finds a text's end by it
-        if hasattr(config, "use_cache"):
-            config.use_cache = False
+        elif config.is_encoder_decoder and (
+            task == "next-token" or (task == "per-position" and self._infers_task)
+        ):
+            raise InputError(_NO_DECODER)
+        elif self._tokenizer and self._tokenizer.library.pad_token:
+            text.pad_token_id = self._tokenizer.library.pad_token_id  # a decoder finds a text's end by it
+        if hasattr(text, "use_cache"):
+            text.use_cache = False
         if task != "next-token":
             config.id2label = dict(enumerate(classes))
             config.label2id = {name: number for number, name in enumerate(classes)}
@@ -180,8 +194,13 @@ class TransformersBase(Base):
         return config
 
     def save(self, module: Any, about: Mapping[str, Any], folder: Path) -> None:
-        if hasattr(self._config, "use_cache"):
-            module.config.use_cache = self._config.use_cache
+        import transformers
+
+        if hasattr(text := self._config.get_text_config(), "use_cache"):
+            module.config.get_text_config().use_cache = text.use_cache
+        if generates := about["task"] == "next-token":
+            # save_pretrained refuses settings that from_pretrained takes, such as a temperature without sampling.
+            generation, module.generation_config = module.generation_config, transformers.GenerationConfig()
         is_adapter = hasattr(module, "peft_config")
         if is_adapter and (changed := self._changes_to_base(module)):
             log.warning(
@@ -196,12 +215,11 @@ class TransformersBase(Base):
             else:
                 merge_adapters(module)
                 module.save_pretrained(folder)
-            if self._takes_images:
-                save_processor(about, folder)
-            elif tokenizer := self._tokenizer:
-                if length := (about["encoding"] or {}).get("max_length"):
-                    tokenizer.model_max_length = length
-                tokenizer.save_pretrained(folder)
+            save_processor(about, self.files.folder, folder)
+            if tokenizer := self.tokenizer():
+                save_tokenizer(tokenizer, (about["encoding"] or {}).get("max_length"), generates, folder)
+            if generates:
+                generation.to_json_file(folder / "generation_config.json")
 
     def _changes_to_base(self, module: nn.Module) -> list[str]:
         """init_from may change its weights, and training changes statistics such as BatchNorm's."""

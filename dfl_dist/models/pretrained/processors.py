@@ -1,5 +1,7 @@
 """Reads what an image processor of transformers does to pixels, and writes one that does what a run did."""
 
+import json
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +10,13 @@ from typing import Any
 import numpy as np
 
 from dfl_dist.data.settings import DataSettings
+
+_ALONE, _NESTED = "preprocessor_config.json", "processor_config.json"
+
+
+def has_image_processor(folder: Path) -> bool:
+    nested = json.loads((folder / _NESTED).read_bytes()) if (folder / _NESTED).is_file() else {}
+    return "image_processor" in nested or (folder / _ALONE).is_file()
 
 
 def with_scaling_of(processor: Any, channels: int, settings: DataSettings) -> DataSettings:
@@ -25,8 +34,8 @@ def with_scaling_of(processor: Any, channels: int, settings: DataSettings) -> Da
     return replace(settings, pixel_statistics=(mean, std))
 
 
-def save_processor(about: Mapping[str, Any], folder: Path) -> None:
-    """Any model's processor has its own way to resize. This one's is the run's."""
+def save_processor(about: Mapping[str, Any], base: Path, folder: Path) -> None:
+    """A run that scaled pixels gets a processor that resizes as the run did. Any other keeps the base's."""
     import transformers
 
     if about["mean"]:
@@ -37,3 +46,7 @@ def save_processor(about: Mapping[str, Any], folder: Path) -> None:
             image_mean=about["mean"],
             image_std=about["std"],
         ).save_pretrained(folder)
+        return
+    for name in (_ALONE, _NESTED):
+        if (base / name).is_file():
+            shutil.copyfile(base / name, folder / name)

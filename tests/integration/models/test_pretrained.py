@@ -159,15 +159,15 @@ def test_a_language_models_perplexity_is_that_of_its_library():
     model, tokenizer = load_export("CausalLM", export()), transformers.AutoTokenizer.from_pretrained("export")
     losses = []
     for row in rows[27:]:
-        tokens = torch.tensor([tokenizer.eos_token_id, *tokenizer(row["text"], verbose=False)["input_ids"]])
+        tokens = torch.tensor([*tokenizer(row["text"])["input_ids"], tokenizer.eos_token_id])
         for inputs, targets in zip(tokens[:-1].split(5), tokens[1:].split(5), strict=True):
             losses += functional.cross_entropy(
                 model(inputs[None]).logits[0], targets, reduction="none"
             ).tolist()
     for metrics in (line, evaluate(), evaluate("--dataset=texts.csv")):
         assert metrics["test_perplexity"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-5)
-    following = dfl_dist.load_model("run")(["my card", "where is my loan"])[0, 2]
-    torch.testing.assert_close(following.float(), model(torch.tensor([[11, 3, 0]])).logits[0, -1])
+    following = dfl_dist.load_model("run")(["my card", "where is my loan"])[0, 1]
+    torch.testing.assert_close(following.float(), model(torch.tensor([[3, 0]])).logits[0, -1])
     assert all("lora_" in name for name in stored_names())
 
 
