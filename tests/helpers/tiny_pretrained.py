@@ -12,6 +12,20 @@ SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 WORDS = ["card", "cash", "loan", "my", "is", "lost", "the", "where", "new", "fee"]
 TEXT = {"dataset": "texts.csv", "text_column": "text", "client_column": "bank", "split_column": "split"}
 TEXT |= {"target_column": "topic"}
+LETTERS = [
+    "<s>",
+    "<pad>",
+    "</s>",
+    "<unk>",
+    "<system>",
+    "<user>",
+    "<assistant>",
+    "<over>",
+    *"abcdefghijklmnopqrst",
+]
+# It writes the start token itself, and closes a turn with another token than the tokenizer's end.
+TEMPLATE = "<s>{% for m in messages %} <{{ m.role }}> {{ m.content }} <over>{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %} <assistant>{% endif %}"
 _SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 
 
@@ -46,6 +60,38 @@ def gpt2(folder="gpt2"):
     config = transformers.GPT2Config(**sizes, bos_token_id=11, eos_token_id=11, initializer_range=0.5)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     return folder
+
+
+def letters(wrapping="$A", chat_template=None, **named):
+    """A tokenizer with a token for each of the words a to t, which wraps a text as a post-processor's template says."""
+    import tokenizers
+    import transformers
+
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(LETTERS)}, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        wrapping, special_tokens=[("<s>", 0), ("</s>", 2)]
+    )
+    core.add_special_tokens(LETTERS[4:8])
+    named = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"} | named
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **named)
+
+
+def of_letters(kind="llama", head="CausalLM", tokenizer=None, **settings):
+    """A folder with a model of this type for `letters`, which has 32 positions."""
+    import transformers
+
+    sizes = _SIZES | {"hidden_size": 16, "num_key_value_heads": 2, "max_position_embeddings": 32}
+    tokens = {"vocab_size": len(LETTERS), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes | tokens | settings)
+    getattr(transformers, f"AutoModelFor{head}").from_config(config).save_pretrained(kind)
+    (letters("<s> $A") if tokenizer is None else tokenizer).save_pretrained(kind)
+    return kind
+
+
+def chat(*texts):
+    """The user and the assistant take turns."""
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
 def vit(folder="vit"):

@@ -131,6 +131,28 @@ def test_tokens_that_are_their_own_labels_are_shifted(with_labels):
 
 
 @pytest.mark.parametrize(
+    "masks", [["completion_mask"], ["assistant_masks"], ["completion_mask", "assistant_masks"]]
+)
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_masks_of_the_loss_are_the_same_data_as_labels(masks, is_ragged):
+    rng, masked, labelled = np.random.default_rng(0), [], []
+    for size in rng.integers(4, 9, 20) if is_ragged else [6] * 20:
+        tokens, flags = rng.integers(1, WORDS, size), rng.random((len(masks), size)) < 0.7
+        masked.append(
+            {"input_ids": tokens.tolist(), **dict(zip(masks, flags.astype(int).tolist(), strict=True))}
+        )
+        labelled.append(
+            {"input_ids": tokens.tolist(), "labels": np.where(flags.all(0), tokens, -100).tolist()}
+        )
+    with_both = [row | {"labels": row["input_ids"]} for row in masked]
+    found = [load_dataset(OWN, (rows[:15], rows[15:])) for rows in (labelled, masked, with_both)]
+    assert len({data.fingerprint for data in found}) == 1 and found[0].task == "next-token"
+    masked[0][masks[0]].pop()
+    with pytest.raises(InputError, match=f"{masks[0]} in x_train must have a 0 or a 1 for each"):
+        load_dataset(OWN, (masked[:15], masked[15:]))
+
+
+@pytest.mark.parametrize(
     ("x", "message"),
     [
         ({"a": np.ones((4, 2)), "b": np.ones(3)}, "Give each a row for each sample"),

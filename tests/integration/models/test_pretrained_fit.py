@@ -149,6 +149,18 @@ def test_a_model_gets_the_pixels_that_its_processor_makes(steps):
     torch.testing.assert_close((data.test.x / 255 - mean) / std, theirs.pixel_values, rtol=0, atol=1e-5)
 
 
+def test_a_processor_within_processor_config_is_read_and_exported():
+    alone = Path(vit(), "preprocessor_config.json")
+    Path("vit/processor_config.json").write_text(
+        json.dumps({"image_processor": json.loads(alone.read_text())})
+    )
+    alone.unlink()
+    train({"dataset": squares()}, model="vit", **LORA)
+    assert transformers.AutoImageProcessor.from_pretrained(export()).image_std == pytest.approx(
+        (0.4, 0.5, 0.6)
+    )
+
+
 def test_a_processor_that_reverses_the_channels_takes_only_its_own_floats():
     processor = transformers.MobileViTImageProcessor(size={"shortest_edge": 4}, crop_size=4)
     settings, arrays = open_base(resnet(processor)).data_settings(SETTINGS), squares()

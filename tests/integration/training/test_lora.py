@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gpu_runs import assert_like_cpu
+from sampling import FULL
 from standing_ranks import on_ranks
 from torch import nn
 from torch.nn import functional
@@ -78,9 +79,7 @@ def plain_peft_loop(trains_a):
     return [{plain[name]: tensor for name, tensor in own.items()} for own in clients]
 
 
-@pytest.mark.parametrize(
-    ("finetune", "ranks"), [("lora", [1]), ("lora", [3]), ("lora", [3, 1]), ("lora-b", [1])]
-)
+@pytest.mark.parametrize(("finetune", "ranks"), [("lora", [2, 1]), ("lora-b", [1]), *[("lora", [3])] * FULL])
 def test_lora_equals_a_plain_peft_loop(finetune, ranks):
     """With two numbers of ranks, the second resumes after one round."""
     for rounds, size in zip([1, 3][-len(ranks) :], ranks, strict=True):

@@ -9,6 +9,7 @@ from dfl_dist.errors import InputError
 from dfl_dist.models import build_model
 from dfl_dist.models.calling import eval_mode_parts
 from dfl_dist.models.finetuning import apply_finetune
+from dfl_dist.models.lora import merge_adapters
 
 
 class HeadFirst(nn.Module):
@@ -123,6 +124,91 @@ def test_a_head_that_is_the_embedding_stays_frozen_under_lora():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5, bias=False))
     model[2].weight = model[0].weight
     assert all("lora_" in name for name in trained(tuned("lora", model, x=torch.ones(2, 3).long())))
+
+
+class Standardised(nn.Conv1d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight / self.weight.norm(), self.bias)
+
+
+class Unpadded(nn.Conv1d):
+    """peft would build its factors with arguments that it does not take."""
+
+    def __init__(self, channels):
+        super().__init__(channels, channels, 1)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Named(nn.Linear):
+    pass
+
+
+class ReadTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.inner(x) @ self.inner.weight
+
+
+def hooked():
+    layer = nn.Linear(4, 4)
+    layer.register_forward_hook(lambda module, x, y: y.tanh())
+    return layer
+
+
+def tied():
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    layers[1].weight = layers[0].weight
+    return layers
+
+
+UNFIT = {
+    "a convolution's own forward": lambda: Standardised(4, 4, 1),
+    "a convolution's own arguments": lambda: Unpadded(4),
+    "groups": lambda: nn.Conv1d(4, 4, 1, groups=2),
+    "a linear layer's own forward": lambda: Doubling(4, 4),
+    "a parametrization": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+    "a hook": hooked,
+    "a tied weight": tied,
+    "a layer in two places": lambda: nn.Sequential(*[nn.Linear(4, 4)] * 2),
+    "a weight that is also read": ReadTwice,
+}
+
+
+@pytest.mark.parametrize("kind", UNFIT)
+def test_lora_leaves_frozen_what_it_could_not_merge(kind):
+    model, x = (
+        nn.Sequential(nn.Conv1d(4, 4, 1), UNFIT[kind](), Named(4, 4), nn.Linear(4, 3)),
+        torch.randn(2, 4, 4),
+    )
+    tuned("lora", model, x=x)
+    assert adapted(model) == {"0", "2"} and not any(name.startswith("1.") for name in trained(model))
+    with torch.no_grad():
+        for name in trained(model):
+            model.get_parameter(name).normal_()
+        scores = model(x)
+        merge_adapters(model)
+        torch.testing.assert_close(model(x), scores, rtol=1e-4, atol=1e-4)
+    assert not adapted(model)
+
+
+def test_the_head_trains_alone_where_no_layer_can_be_adapted(caplog):
+    model = tuned("lora", nn.Sequential(Doubling(4, 4), nn.Linear(4, 3)))
+    assert trained(model) == {"1.weight", "1.bias"} and "Doubling" in caplog.text
+
+
+def test_stored_adapters_keep_their_layers_but_are_not_merged_wrongly():
+    model = nn.Sequential(Doubling(4, 4), nn.Linear(4, 4), nn.Linear(4, 3))
+    tuned("lora", model, stored=["0.lora_A.default.weight", "0.lora_B.default.weight", "2.bias"])
+    assert adapted(model) == {"0"}
+    with pytest.raises(InputError, match="adapter on 0 would change"):
+        merge_adapters(model)
 
 
 def test_adapters_count_in_eval_mode_in_torchs_encoder():

@@ -1,0 +1,155 @@
+"""Language models from training to their export, whose reference is transformers and peft with no code of ours."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tiny_pretrained import LETTERS, export, letters, load_export, of_letters
+from torch.nn import functional
+from using_runs import command, train
+
+import dfl_dist
+from dfl_dist import InputError
+from dfl_dist.models.pretrained import open_base
+
+TEXT = {"dataset": "rows.jsonl", "text_column": "text", "clients": 2}
+LEARNS = {"optimizer": "adamw", "lr": 0.03, "rounds": 2, "local_epochs": 10, "precision": "fp32"}
+LORA = {"finetune": "lora", "lora_rank": 2, "optimizer": "adamw", "lr": 0.03, "rounds": 1}
+T5 = {"d_kv": 8, "d_ff": 16, "decoder_start_token_id": 1}
+
+
+def write_lines(rows, file="rows.jsonl"):
+    Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def some_texts(longest=8):
+    rng = np.random.default_rng(0)
+    texts = [" ".join(rng.choice(LETTERS[8:], size)) for size in [longest, *rng.integers(2, 8, 19)]]
+    return [{"text": text, "kind": n % 2} for n, text in enumerate(texts)]
+
+
+def continuation(model, inputs):
+    tokens = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+    return " ".join(LETTERS[token] for token in tokens)
+
+
+@pytest.mark.parametrize("wrapping", ["$A", "<s> $A", "<s> $A </s>"])
+def test_an_export_has_the_runs_loss_with_its_own_tokenizer_and_stops(wrapping):
+    write_lines([{"text": "a b a c"}] * 20)
+    model = of_letters(tokenizer=letters(wrapping), eos_token_id=None)
+    line = train(**TEXT | LEARNS, model=model).metrics[-1]
+    model, tokenizer = load_export("CausalLM", export()), transformers.AutoTokenizer.from_pretrained("export")
+    tokens = torch.tensor([[*tokenizer.encode("a b a c"), 2]])
+    assert model(tokens, labels=tokens).loss.item() == pytest.approx(line["test_loss"], abs=1e-5)
+    assert continuation(model, tokenizer("a b a", return_tensors="pt")) == "c </s>"
+
+
+ARCHITECTURES = {
+    "smollm3": {"tie_word_embeddings": True},  # peft has no list for it
+    "falcon": {},  # its linear layers are a subclass
+    "mamba2": {"num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4, "chunk_size": 4},
+}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_lora_exports_score_as_the_run_merged_or_not(kind):
+    write_lines(some_texts())
+    keys = TEXT | {"model": of_letters(kind, **ARCHITECTURES[kind]), "precision": "fp32"}
+    train(**keys, rounds=1, out="whole")
+    for out, more in {"adapter": {}, "merged": {"init_from": "whole"}}.items():
+        train(**keys | LORA | more, out=f"run-{out}")
+        adapters = [w for name, w in dfl_dist.load_weights(f"run-{out}").items() if "lora_B" in name]
+        assert adapters and all(weight.any() for weight in adapters)
+        model = load_export("CausalLM", export(run=f"run-{out}", out=out))
+        assert Path(out, "adapter_config.json").exists() == (out == "adapter")
+        ours = dfl_dist.load_model(f"run-{out}")(["a b c"])
+        torch.testing.assert_close(model(torch.tensor([[0, 8, 9, 10]])).logits, ours, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("finetune", ["lora", "all"])
+def test_an_export_holds_the_bases_settings_and_says_that_its_run_was_unfinished(finetune):
+    write_lines(some_texts())
+    base = Path(of_letters(tokenizer=letters("$A", "{{ messages[0].content }} <over>")))
+    (base / "generation_config.json").write_text('{"temperature": 0.5, "eos_token_id": 3}')
+    (base / "processor_config.json").write_text('{"image_seq_length": 4}')
+    train(**TEXT | LORA | {"finetune": finetune}, model=str(base))
+    assert "unfinished" not in command("export", "run", "--out=finished")[2]
+    summary = json.loads(Path("run/summary.json").read_text())
+    summary["resolved"]["rounds"], summary["status"] = 5, "interrupted"
+    Path("run/summary.json").write_text(json.dumps(summary))
+    for said in (command("export", "run", "--out=export")[2], Path("export/README.md").read_text()):
+        assert "unfinished run, which stopped after round 1 of 5" in said
+    for name in ("chat_template.jinja", "processor_config.json"):
+        assert Path("export", name).read_text() == (base / name).read_text()
+    generation = load_export("CausalLM").generation_config
+    assert (generation.temperature, generation.eos_token_id, generation.use_cache) == (0.5, [3, 2, 7], True)
+    (base / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(InputError, match="not the files"):
+        dfl_dist.load_model("run")
+
+
+@pytest.mark.parametrize(("kind", "head", "limit"), [("roberta", "MaskedLM", 30), ("bert", "MaskedLM", 32)])
+def test_a_long_text_is_cut_to_the_positions_that_the_model_can_use(kind, head, limit):
+    write_lines(rows := some_texts(longest=50))
+    train(**TEXT, target_column="kind", model=of_letters(kind, head, letters("<s> $A </s>")), rounds=1)
+    model, tokenizer = (
+        load_export("SequenceClassification", export()),
+        transformers.AutoTokenizer.from_pretrained("export"),
+    )
+    x = tokenizer(rows[0]["text"], truncation=True, return_tensors="pt")
+    assert x["input_ids"].shape == (1, limit)
+    torch.testing.assert_close(
+        model(**x).logits, dfl_dist.load_model("run")(rows[:1]), check_dtype=False, rtol=0, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("stated", "wanted"), [(3, 3), (None, 2)])
+def test_a_composite_config_gives_the_limit_and_the_padding_token(stated, wanted):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": len(LETTERS), "num_key_value_heads": 2, "head_dim": 4}
+    text |= {"max_position_embeddings": 16, "pad_token_id": stated}
+    vision = sizes | {"image_size": 4, "patch_size": 2}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained("gemma")
+    letters("<s> $A", pad_token=None).save_pretrained("gemma")
+    write_lines(rows := some_texts(longest=50))
+    train(**TEXT | LORA, target_column="kind", model="gemma", precision="fp32")
+    tokenizer = open_base("gemma").tokenizer()
+    assert (tokenizer.limit, tokenizer.library.pad_token_id) == (16, wanted)
+    ours = dfl_dist.load_model("run")
+    torch.testing.assert_close(
+        ours(rows[:3]), torch.cat([ours([row]) for row in rows[:3]]), rtol=0, atol=1e-5
+    )
+
+
+def test_a_classifier_that_counts_end_tokens_takes_a_text_that_spells_one():
+    write_lines(rows := [*some_texts(), {"text": "a <s> b </s> c", "kind": 0}])
+    train(
+        **TEXT, target_column="kind", model=of_letters("t5", "Seq2SeqLM", letters("$A </s>"), **T5), rounds=1
+    )
+    ours = dfl_dist.load_model("run")
+    torch.testing.assert_close(ours(rows[-2:])[1], ours(["a x x b x x c"])[0])  # x is unknown too
+
+
+def test_an_encoder_decoder_is_refused_by_name_unless_it_is_told_to_tag():
+    write_lines(some_texts())
+    model = of_letters("t5", "Seq2SeqLM", letters("$A </s>"), **T5)
+    with pytest.raises(InputError, match="encoder-decoder"):
+        train(**TEXT, model=model)
+    for labels in (None, [9, 2], [9, 2, -100]):
+        rows = [{"input_ids": [8 + n, 10, 2]} | ({"labels": labels} if labels else {}) for n in range(9)]
+        with pytest.raises(InputError, match="encoder-decoder"):
+            train({"dataset": (rows, rows)}, model=model)
+    assert train({"dataset": (rows, rows)}, model=model, task="per-position", rounds=1).status == "finished"
+
+
+def test_a_completion_mask_keeps_the_prompt_out_of_the_loss():
+    tokens = np.random.default_rng(0).integers(8, 28, (9, 6))
+    rows = [{"input_ids": row, "completion_mask": [0, 0, 0, 0, 1, 1]} for row in tokens.tolist()]
+    result = train({"dataset": (rows, rows)}, model=of_letters(), rounds=1)
+    x = torch.from_numpy(tokens)
+    loss = functional.cross_entropy(result.model(x).logits[:, 3:5].transpose(1, 2), x[:, 4:])
+    assert result.metrics[-1]["test_loss"] == pytest.approx(loss.item(), abs=1e-6)
