@@ -20,7 +20,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", HF_HUB_OFFLINE="1")
 # Libraries are keyed by their source, so later test runs can use them again.
 os.environ["DFL_DIST_CACHE"] = str(ROOT / ".native_cache")
-os.environ["PYTHONPATH"] = f"{ROOT}{os.pathsep}{HELPERS}"  # the fork server does not inherit sys.path
+# The fork server does not inherit sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(HELPERS), os.getenv("PYTHONPATH")]))
 torch.set_num_threads(1)
 
 

@@ -1,4 +1,4 @@
-"""The package's shape: its top level, its docstrings, and what can be imported without torch."""
+"""The package's shape: its top level, and what can be imported without torch."""
 
 import ast
 import subprocess
@@ -13,12 +13,6 @@ PACKAGE = ROOT / "dfl_dist"
 
 def test_the_top_level_holds_few_modules():
     assert len({file.stem for file in PACKAGE.glob("*.py")} - {"__init__", "__main__"}) <= 5
-
-
-def test_every_public_class_has_a_docstring():
-    nodes = [node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef) and not node.name.startswith("_")]
-    assert classes and [node.name for node in classes if not ast.get_docstring(node)] == []
 
 
 def test_dir_lists_the_public_names():

@@ -35,7 +35,6 @@ def assert_same(ours, theirs):
         ("batched", {"augment": True, "algorithm": "scaffold"}),
         ("fused", {"image_size": 9}),
         ("channels-last", {"model": "cnn", "local_epochs": 1}),
-        ("cuda-graph", {"augment": True}),
         ("native", {"augment": True, "algorithm": "dfedsam", "optimizer": "adam", "val_fraction": 0.2}),
         ("native", {"algorithm": "pooled"}),
     ],

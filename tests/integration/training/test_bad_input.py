@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fault_parts as runs
 import numpy as np
+import psutil
 import pytest
 import torch
 from fault_parts import command, contents
@@ -13,6 +14,7 @@ from ranks import run_ranks
 import dfl_dist
 from dfl_dist import cli
 
+MANY = 20_000  # clients
 FILES = {
     "tabs.yaml": "lr: 0.1\n\tseed: 1\n",
     "twice.yaml": "lr: 0.1\nlr: 0.2\n",
@@ -96,16 +98,16 @@ def test_bad_input_is_refused_even_with_overwrite(case):
 
 
 def test_state_that_cannot_fit_in_memory_is_refused_with_what_it_needs():
-    x, y = np.zeros((20_000, 1), np.float32), np.arange(20_000) % 2
+    x, y = np.zeros((MANY, 1), np.float32), np.arange(MANY) % 2
     runs.write_data("many.npz", x_train=x, y_train=y, x_test=x[:2], y_test=y[:2])
-    keys = {"dataset": "many.npz", "clients": 20_000, "topology": "ring", "model": f"{__file__}:wide"}
+    keys = {"dataset": "many.npz", "clients": MANY, "topology": "ring", "model": f"{__file__}:wide"}
     assert_refused(command(keys, overwrite=True), "GB on host")
 
 
 def wide(input_shape, num_classes):
-    """Its one large parameter, of 160 MB, makes 3.2 TB for all clients."""
+    """For all clients, its one large parameter takes eight times this machine's memory."""
     model = torch.nn.Linear(input_shape[0], num_classes)
-    model.ballast = torch.nn.Parameter(torch.zeros(20_000_000))
+    model.ballast = torch.nn.Parameter(torch.zeros(psutil.virtual_memory().total // MANY))
     return model
 
 

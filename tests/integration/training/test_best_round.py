@@ -54,6 +54,10 @@ def assert_best_is(round, out="run", **keys):
     )
 
 
+def assert_same_best(*outs):
+    torch.testing.assert_close(*(load_file(f"{out}/best.safetensors") for out in outs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("metric", "pick"), [("val_loss", np.argmin), ("val_auroc", np.argmax), ("personal_val_loss", np.argmin)]
 )
@@ -83,7 +87,6 @@ def test_patience_finishes_the_run_for_good(ranks, keep, every, capsys):
 
 
 @pytest.mark.parametrize("algorithm", ["dfedavg", "local"])
-@pytest.mark.halved
 def test_a_run_that_is_killed_after_any_round_finds_the_same_best(algorithm):
     keys = {"patience": 2, "checkpoint_every": 2, "algorithm": algorithm}
     whole = train(**keys, out="whole").summary
@@ -94,17 +97,16 @@ def test_a_run_that_is_killed_after_any_round_finds_the_same_best(algorithm):
         if algorithm == "local":
             assert not Path(f"run{round}/best.safetensors").exists()
         else:
-            stored = (load_file(f"{out}/best.safetensors") for out in (f"run{round}", "whole"))
-            torch.testing.assert_close(*stored, rtol=0, atol=0)
+            assert_same_best(f"run{round}", "whole")
 
 
-@pytest.mark.parametrize("first", [1, 2, 3, 4, 7])
-@pytest.mark.halved
-def test_raising_rounds_gives_the_best_of_an_undisturbed_run(first):
-    whole = train(eval_every=2, out="whole").summary
-    assert train(eval_every=2, rounds=first).summary["best_round"] <= first
-    assert train(eval_every=2).summary["best_round"] == whole["best_round"]
-    assert_best_is(whole["best_round"])
+def test_raising_rounds_gives_the_best_of_an_undisturbed_run():
+    best = train(eval_every=2, out="whole").summary["best_round"]
+    assert_best_is(best, "whole")
+    for first in (1, 2, 3, 4, 7):
+        assert train(eval_every=2, rounds=first, out=f"run{first}").summary["best_round"] <= first
+        assert train(eval_every=2, out=f"run{first}").summary["best_round"] == best
+        assert_same_best(f"run{first}", "whole")
 
 
 def test_a_best_round_that_was_never_saved_is_taken_back():

@@ -92,14 +92,14 @@ def test_by_the_clock_saving_takes_under_5_percent_and_risks_minutes(cost, monke
 
     monkeypatch.setattr(rounds, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(rounds, "save_checkpoint", slow_save)
-    keys = {"checkpoint_every": None, "rounds": 60, "eval_every": 0, "model": "mlp", "keep": "model"}
+    keys = {"checkpoint_every": None, "rounds": 60, "eval_every": 0, "model": "linear", "keep": "model"}
     train(lambda _: setattr(clock, "now", clock.now + 20), **keys)
     assert len(saves) > 4 and cost / np.diff(saves[1:]).min() < 0.05
     assert np.diff(saves).max() < 300
 
 
 def test_any_damage_to_the_newest_gives_a_warning_and_the_one_before():
-    train(out="whole")
+    train(out="whole", rounds=4)
     stop_after(3)
     shutil.move("run", "intact")
     rng = np.random.default_rng(0)
@@ -111,7 +111,7 @@ def test_any_damage_to_the_newest_gives_a_warning_and_the_one_before():
             (NEWEST / name).write_bytes({"a bit": data, "cut": data[:-1]}.get(damage, b""))
             if damage == "gone":
                 (NEWEST / name).unlink()
-            code, said = command()
+            code, said = command(rounds=4)
             assert code == 0 and f"round-000003 is damaged: {name}" in said and "after round 2" in said
             assert_same_run("run", "whole")
             shutil.rmtree("run")

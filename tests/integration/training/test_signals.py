@@ -138,7 +138,12 @@ class Failing(dfl_dist.Algorithm):
         at("end")
 
 
-FAILING = {"algorithm": f"{__file__}:Failing", "model": f"{__file__}:failing_model"}
+FAILING = {
+    "algorithm": f"{__file__}:Failing",
+    "model": f"{__file__}:failing_model",
+    "rounds": 3,
+    "local_steps": 1,
+}
 PLACES = ["model", "init", "round", "hook", "between", "end"]
 
 

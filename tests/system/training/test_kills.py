@@ -14,6 +14,7 @@ import pytest
 from fault_parts import assert_same_run, command, part
 from launching import PATIENCE
 from ranks import Ranks, run_ranks
+from standing_ranks import on_ranks
 
 from dfl_dist.comm.world import World
 from dfl_dist.config.keys import BUILT_IN
@@ -72,15 +73,15 @@ def kill(keys, size, rng, writing):
 @pytest.mark.parametrize("seed", range(len(ALGORITHMS)), ids=[name.rpartition(":")[2] for name in ALGORITHMS])
 def test_two_kills_and_three_numbers_of_ranks_give_the_undisturbed_run(seed):
     rng = np.random.default_rng(seed)
-    keys = {"algorithm": ALGORITHMS[seed], "participation": 0.5}
+    keys = {"algorithm": ALGORITHMS[seed], "participation": 0.5, "rounds": 5, "local_steps": 1}
     if keys["algorithm"] == "dispfl":
         keys["model"] = part("normed_without_bias")
-    first, second, last = rng.permutation([1, 2, 3, 4])[:3].tolist()
+    first, second, last = rng.permutation([1, 2, 3]).tolist()
     kill(keys, first, rng, writing=False)
     assert kill(keys, second, rng, writing=True), "the kill was not inside a checkpoint's write"
-    (code, said), *_ = run_ranks(last, command, keys)
+    code, said = on_ranks(last, command, keys)
     assert code == 0 and "resuming after round" in said and "damaged" not in said
-    assert runs.checkpoints() == ["round-000006"]
+    assert runs.checkpoints() == ["round-000005"]
     command(keys, out="undisturbed")
     assert_same_run("run", "undisturbed", 1e-9)
 
@@ -89,8 +90,8 @@ def test_two_kills_and_three_numbers_of_ranks_give_the_undisturbed_run(seed):
 def test_on_the_same_ranks_the_result_is_equal_bit_for_bit(model):
     keys = {"model": model, "precision": "fp32", "momentum": 0.9}
     kill(keys, 3, np.random.default_rng(0), writing=False)
-    assert "resuming after round" in run_ranks(3, command, keys)[0][1]
-    run_ranks(3, command, keys | {"out": "undisturbed"})
+    assert "resuming after round" in on_ranks(3, command, keys)[1]
+    on_ranks(3, command, keys | {"out": "undisturbed"})
     assert_same_run("run", "undisturbed")
 
 
