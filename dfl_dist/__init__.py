@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from dfl_dist.config import Config
     from dfl_dist.federation.state import State
     from dfl_dist.federation.verbs import Federation
+    from dfl_dist.messages.message import Message
     from dfl_dist.store.weights import load_weights
     from dfl_dist.training.run import Interrupted, Result, train
 
 __version__ = "0.2.0"
 __all__ = ["Algorithm", "Config", "Federation", "InputError", "Interrupted", "Result", "RunError", "State"]
-__all__ += ["load_model", "load_weights", "train"]
+__all__ += ["Message", "load_model", "load_weights", "train"]
 
 # Imported on first use, so that --help, sweeps and reports do not wait for torch.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "analysis.using.loading": ["load_model"],
     "config": ["Config"],
     "federation.verbs": ["Federation"],
+    "messages.message": ["Message"],
     "store.weights": ["load_weights"],
     "training.run": ["Interrupted", "Result", "train"],
 }

@@ -7,7 +7,7 @@ is a step of the rate η / w on x.
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
@@ -17,6 +17,7 @@ from pydantic import Field
 from dfl_dist.algorithms.base import Algorithm, State
 from dfl_dist.errors import InputError, did_you_mean
 from dfl_dist.federation.refusals import REFUSED
+from dfl_dist.messages.message import Message
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,11 +27,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _push(fed: Federation, w: Tensor, *parts: Tensor) -> None:
+def _push(fed: Federation, w: Tensor, x: Tensor, spans: Iterable[slice]) -> None:
     """Mix the weights, and these columns of the models, in place."""
-    fed.gossip(*(part.mul_(w) for part in parts), w, weights="column")
+    parts = [Message(x[:, span].mul_(w), initial=fed.initial[span]) for span in spans]
+    fed.gossip(*parts, w, weights="column")
     for part in parts:
-        part.div_(w)
+        part.rows.div_(w)
 
 
 class SGP(Algorithm):
@@ -49,7 +51,7 @@ class SGP(Algorithm):
     def round(self, fed: Federation, state: State) -> None:
         x, w = state.clients["x"], state.clients["w"]
         fed.train(x, step_scale=1 / w[:, 0])
-        _push(fed, w, x)
+        _push(fed, w, x, [slice(None)])
 
 
 class DFedPGP(SGP):
@@ -72,7 +74,7 @@ class DFedPGP(SGP):
         head, body = self._head_and_body(fed)
         fed.train(x, only=head, epochs=self.head_epochs)
         fed.train(x, only=body, step_scale=1 / w[:, 0])
-        _push(fed, w, *(x[:, span] for span in _spans(fed, body)))
+        _push(fed, w, x, _spans(fed, body))
 
     def _head_and_body(self, fed: Federation) -> tuple[list[str], list[str]]:
         names = list(fed.split(fed.initial))

@@ -1,4 +1,6 @@
-"""A sparse matrix as an operator on rows of models."""
+"""Linear maps of rows of models: a sparse matrix, and the mean over all ranks."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dfl_dist.comm.plans import first_equal_rows
+from dfl_dist.comm.world import World
 
 # The share of entries above which a dense product is the faster. CUDA's is reasoned, and not measured: the sparse
 # product reads 4 bytes for each multiplication, so an H100's 3 TB/s allow under 10¹² a second, while cuBLAS does
@@ -14,6 +17,7 @@ from dfl_dist.comm.plans import first_equal_rows
 # is bound in the same way: it loses to cuBLAS on pruned networks, which keep a tenth or more (Gale et al. 2020).
 DENSE_SHARE = {"cpu": 0.3, "cuda": 0.05}
 _MAX_DENSE_ENTRIES = 35_000_000  # what the CPU's share allows for a graph with the most links
+_ROWS_SUMMED_AT_ONCE = 64  # in the rows' own precision; those sums then add up in float64
 
 
 def is_dense(entries: float, cells: int, dtype: torch.dtype, device_type: str) -> bool:
@@ -48,3 +52,24 @@ class LinearMap:
             )
         result = self._dense @ rows
         return result if self._copies is None else result[self._copies]
+
+
+def weighted_mean(world: World, rows: Tensor, weights: np.ndarray, *, mixing: bool = False) -> Tensor:
+    """The weighted mean of all ranks' rows, on every rank. A row of no weight is never read."""
+    flat = rows.reshape(len(rows), rows.shape[1:].numel())
+    shares = torch.as_tensor(weights, dtype=rows.dtype, device=rows.device)
+    total = flat.new_zeros(flat.shape[1], dtype=torch.float64)
+    for run in weighted_runs(weights):
+        total += shares[run] @ flat[run]
+    with world.communicating():
+        (weight,) = world.all_reduce_sum([float(weights.sum())])
+        mean = world.sum_tensor(total.div_(weight).to(rows.dtype), mixing=mixing)
+    return mean.view(rows.shape[1:])
+
+
+def weighted_runs(weights: np.ndarray) -> Iterator[slice]:
+    """Short runs of consecutive rows that have a weight."""
+    edges = np.flatnonzero(np.diff(np.concatenate([[0], weights != 0, [0]])))
+    for start, stop in edges.reshape(-1, 2).tolist():
+        for first in range(start, stop, _ROWS_SUMMED_AT_ONCE):
+            yield slice(first, min(first + _ROWS_SUMMED_AT_ONCE, stop))

@@ -22,9 +22,8 @@ CHUNK_BYTES = {"cpu": 2**22, "cuda": 2**27}  # enough to repay a transfer's late
 MIN_CHUNK_COLUMNS = 256
 _TALL_CHUNK_BYTES = 2**24  # very many clients get fewer columns than that, since each thread holds a chunk
 ROUTES_KEPT = 3  # a fixed graph may be used plain, accelerated and column-stochastic
-_CROSSINGS_KEPT = (
-    20  # covers any graph's cycle, but not Chebyshev's Q factors: each takes clients × ranks bytes
-)
+# This covers any graph's cycle, but not Chebyshev's Q factors: each takes clients × ranks bytes.
+_CROSSINGS_KEPT = 20
 
 
 class Mixer:
@@ -38,8 +37,8 @@ class Mixer:
         mgs: str = "auto",
         in_parallel: Callable | None = None,
     ) -> None:
-        """`in_parallel(function, pieces)` spreads work over threads, which a lone rank on a CPU uses."""
-        self._in_parallel = in_parallel if world.size == 1 and world.device.type == "cpu" else None
+        """`in_parallel(function, pieces)` spreads work over a CPU's threads."""
+        self.for_each: Callable = in_parallel if in_parallel and world.device.type == "cpu" else _in_turn
         self.world, self.placement, self.transport, self.mgs = world, placement, transport, mgs
         self._routes: deque[tuple[Sequence[csr_array], Route]] = deque(maxlen=ROUTES_KEPT)
 
@@ -48,10 +47,10 @@ class Mixer:
         with self.world.communicating():
             route = self.route(matrices)
             for_tensors = [map(route.mix, self._chunks(tensor, route)) for tensor in tensors]
-            if self._in_parallel is None:
+            if self.world.size > 1 or self.for_each is _in_turn:
                 return self._interleave(chain(*for_tensors))
             for tasks in for_tensors:  # one tensor at a time, since two may share memory
-                self._in_parallel(lambda task: self._interleave([task]), tasks)
+                self.for_each(lambda task: self._interleave([task]), tasks)
 
     def route(self, matrices: Sequence[csr_array]) -> "Route":
         """The way these matrices are applied. Every rank must ask, since it may form groups."""
@@ -106,6 +105,10 @@ class Mixer:
             flying.wait()
             flying, sender = start(), task
             running.append(task)
+
+
+def _in_turn(function: Callable, pieces: Iterable) -> list:
+    return list(map(function, pieces))
 
 
 def chunk_columns(column_bytes: float, device_type: str, ranks: int) -> int:

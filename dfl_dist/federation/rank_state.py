@@ -1,12 +1,11 @@
 """What one rank holds: its block of clients, their samples and buffers, and the means to train and mix."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from dfl_dist.comm.linear import weighted_mean, weighted_runs
 from dfl_dist.comm.mixer import Mixer
 from dfl_dist.comm.world import World
 from dfl_dist.config.resolved import ResolvedConfig
@@ -17,8 +16,6 @@ from dfl_dist.local.network import Buffers, Network
 from dfl_dist.local.optimizers import OptimizerState
 from dfl_dist.messages.messenger import Messenger
 from dfl_dist.topology import Topology
-
-_ROWS_SUMMED_AT_ONCE = 64  # in the rows' own precision; those sums then add up in float64
 
 
 @dataclass
@@ -60,23 +57,14 @@ class RankState:
         """The honest clients' mean of ‖x_i - x̄‖². Clients that hold a server's model agree."""
         if models.dim() == 1:
             return 0.0
-        mean, runs = self.honest_mean(models), _weighted_runs(self.honest[self.block])
+        mean, runs = self.honest_mean(models), weighted_runs(self.honest[self.block])
         blocks = (block for run in runs for block in models[run].split(max(1, 2**20 // len(mean))))
         total = sum((block - mean).square_().sum(dim=1).double().sum() for block in blocks)
         return self.world.all_reduce_sum([float(total)])[0] / int(self.honest.sum())
 
-    def mean(self, rows: Tensor, weights: np.ndarray | None = None, *, mixing: bool = False) -> Tensor:
-        """The weighted mean of all ranks' rows, on every rank. A row of no weight is never read."""
-        weights = np.ones(len(rows)) if weights is None else weights
-        flat = rows.reshape(len(rows), rows.shape[1:].numel())
-        shares = torch.as_tensor(weights, dtype=rows.dtype, device=rows.device)
-        total = flat.new_zeros(flat.shape[1], dtype=torch.float64)
-        for run in _weighted_runs(weights):
-            total += shares[run] @ flat[run]
-        with self.world.communicating():
-            (weight,) = self.world.all_reduce_sum([float(weights.sum())])
-            mean = self.world.sum_tensor(total.div_(weight).to(rows.dtype), mixing=mixing)
-        return mean.view(rows.shape[1:])
+    def mean(self, rows: Tensor, weights: np.ndarray | None = None) -> Tensor:
+        """The mean of all ranks' rows as a measurement, which is no message."""
+        return weighted_mean(self.world, rows, np.ones(len(rows)) if weights is None else weights)
 
     def mean_buffers(self) -> Buffers:
         if not self.network.traits.changes_buffers:
@@ -86,10 +74,3 @@ class RankState:
     def furthest_counters(self) -> Tensor:
         """Integer buffers are counters, and the furthest stands for all."""
         return self.world.max_tensor(self.buffers["integers"].amax(dim=0))
-
-
-def _weighted_runs(weights: np.ndarray) -> Iterator[slice]:
-    edges = np.flatnonzero(np.diff(np.concatenate([[0], weights != 0, [0]])))
-    for start, stop in edges.reshape(-1, 2).tolist():
-        for first in range(start, stop, _ROWS_SUMMED_AT_ONCE):
-            yield slice(first, min(first + _ROWS_SUMMED_AT_ONCE, stop))

@@ -105,11 +105,11 @@ class Round:
         rank = self.rank
         floats, active_here = rank.buffers["floats"], self.active[rank.block]
         if self.matrices and not on_server:
-            self.sender.gossip_buffers(floats, self.matrices)
+            self.sender.gossip([self.sender.buffers], self.matrices)
         elif self.active.any() and (on_server or self.server_weights is not None):
             weights = 1.0 * active_here if self.server_weights is None else self.server_weights
             receivers = slice(None) if on_server else np.flatnonzero(active_here).tolist()
-            floats[receivers] = self.sender.to_server(np.array(rank.clients), floats, weights)
+            floats[receivers] = self.sender.to_server(self.sender.buffers, np.array(rank.clients), weights)
             rank.buffers["integers"][receivers] = rank.furthest_counters()
             self.sender.client_bytes += 0 if rank.is_pooled else int(self.active.sum()) * floats[0].nbytes
 

@@ -7,20 +7,34 @@ import torch
 from torch import Tensor
 
 from dfl_dist.errors import InputError
+from dfl_dist.tasks.registry import TASKS
 
-# The metrics of the first release. Never add to them: a user's scalar takes the place of any later one.
+_TASKS = [task(["0", "1"]) for task in TASKS.values()]  # with two classes a task has the most metrics
 BUILT_IN_METRICS = frozenset(
     {"round", "seconds", "lr", "train_loss", "client_bytes", "wire_bytes", "gradient_evaluations"}
-    | {"test_accuracy", "test_loss", "balanced_accuracy", "train_accuracy", "generalization_error"}
-    | {"val_accuracy", "val_loss", "consensus_distance", "personal_accuracy", "clients_evaluated"}
-    | {"client_accuracy_mean", "client_accuracy_worst", "client_accuracy_std"}
+    | {
+        "consensus_distance",
+        "clients_evaluated",
+        "balanced_accuracy",
+        "train_accuracy",
+        "generalization_error",
+    }
+    | {
+        f"{samples}_{metric}"
+        for samples in ("test", "val", "personal", "personal_val")
+        for task in _TASKS
+        for metric in task.metrics
+    }
+    | {f"client_{task.headline}_{summary}" for task in _TASKS for summary in ("mean", "worst", "std")}
 )
 
 
 def users_scalar(name: object, value: Any) -> Tensor:
     """A user's value in float64: one number, or a vector of numbers to average."""
     if not isinstance(name, str) or name in BUILT_IN_METRICS:
-        raise InputError(f"your code logs a scalar named {name!r}. Use text that no built-in metric has.")
+        raise InputError(
+            f"your code logs a scalar named {name!r}. Use text that no built-in metric has, such as 'my_{name}'."
+        )
     try:
         numbers = torch.as_tensor(value, dtype=torch.float64)
     except (TypeError, ValueError, RuntimeError):

@@ -1,128 +1,118 @@
-"""How a round's tensors travel: by the mixer's routes, or as single messages where a rule needs those."""
+"""One round's messages: what each tensor is, its place among the round's random streams, and the bytes that count."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
 
 import numpy as np
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from dfl_dist.errors import InputError
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.federation.refusals import REFUSED
-from dfl_dist.messages.compression import Stream
+from dfl_dist.messages.message import Message
+from dfl_dist.messages.outbox import Step
 from dfl_dist.messages.reading import Inbox
-from dfl_dist.randomness import generator
 
 
 class Sender:
-    """Sends one round's tensors, and counts their bytes. `models` are the clients', if they have their own."""
+    """Hands one round's tensors to the messenger. `models` are those by which the clients are evaluated."""
 
     def __init__(self, rank: RankState, round: int, models: Tensor | None) -> None:
         self._rank, self._round, self._models = rank, round, models
-        self._messenger, self._rules = rank.messenger, rank.messenger.rules
-        self._clients = np.arange(rank.block.start, rank.block.stop)
-        self._slots = 0  # the tensors that have been sent by a rule
+        self._messenger, self._rules, self._numbers = rank.messenger, rank.messenger.rules, count()
+        self.buffers = Message(rank.buffers["floats"], is_buffers=True)
+        self._handed_out = {id(self.buffers.rows): self.buffers}
+        if models is not None:
+            self._handed_out[id(models)] = Message(models, initial=rank.network.initial)
         self.client_bytes = 0
 
+    def note_split(self, whole: Tensor, parts: dict[str, Tensor]) -> None:
+        """The parts of the clients' models start as the parts of the first model."""
+        if whole is self._models and self._rules.is_choco:
+            initial = self._rank.network.layout.split(self._rank.network.initial)
+            self._handed_out |= {id(part): Message(part, initial=initial[n]) for n, part in parts.items()}
+
+    def message(self, tensor: Tensor | Message, is_sent: bool = True) -> Message:
+        """What the algorithm says that a tensor is. It need not say so of one that it was handed."""
+        message = tensor if isinstance(tensor, Message) else self._handed_out.get(id(tensor), Message(tensor))
+        rows, initial, rules = message.rows, message.initial, self._rules
+        if not isinstance(rows, Tensor):
+            raise InputError(f"algorithm: only tensors can be sent, and not a {type(rows).__name__}.")
+        if initial is not None and message is tensor and getattr(initial, "shape", None) != rows.shape[1:]:
+            raise InputError(
+                f"algorithm: a Message's initial must be a tensor of one row's shape, {tuple(rows.shape[1:])}."
+            )
+        if message is tensor or id(tensor) in self._handed_out or not is_sent:
+            return message
+        if (rules.attack or rules.compressor) and _is_view(rows, self.buffers.rows):
+            raise InputError(
+                "algorithm: it sends a view of fed.buffers, which would be falsified or compressed like a model. "
+                "Send dfl_dist.Message(view, is_buffers=True) instead."
+            )
+        if rules.is_choco and self._models is not None and _is_view(rows, self._models):
+            raise InputError(
+                f"algorithm: it sends a view of the clients' models, and compressor={rules.config.compressor} "
+                "must know its first value. For x[:, :k], send dfl_dist.Message(x[:, :k], initial=fed.initial[:k])."
+            )
+        return message
+
     def gossip(
-        self, tensors: Sequence[Tensor], matrices: Sequence[csr_array], weights: str, size: float
+        self,
+        messages: Sequence[Message],
+        matrices: Sequence[csr_array],
+        weights: str = "row",
+        message_bytes: float | None = None,
     ) -> None:
-        """Mix in place. A message counts as `size` bytes, unless a compressor packs it."""
+        """Mix in place. A client's messages count as `message_bytes`, unless a compressor packs them."""
         self._rules.refuse(REFUSED.get(weights, {}))
-        staged = [tensor if tensor[0].is_contiguous() else tensor.contiguous() for tensor in tensors]
-        if self._rules.used:
-            packed = sum(self._by_rules(*pair, matrices) for pair in zip(staged, tensors, strict=True))
-            self.client_bytes += packed
-        else:
-            self._rank.mixer.mix(staged, matrices)
-        unpacked = sum(tensor[0].nbytes for tensor in tensors if self._holds_buffers(tensor))
-        self._count(matrices, unpacked if self._rules.compressor else size)
-        for tensor, mixed in zip(tensors, staged, strict=True):
-            if mixed is not tensor:
-                tensor.copy_(mixed)
+        flat = [
+            self._numbered(m, m.rows if m.rows[0].is_contiguous() else m.rows.contiguous()) for m in messages
+        ]
+        for matrix, size in zip(matrices, self._messenger.gossip(flat, matrices), strict=True):
+            self._count(matrix, size if message_bytes is None or self._rules.compressor else message_bytes)
+        for message, (mixed, _) in zip(messages, flat, strict=True):
+            if not message.rows[0].is_contiguous():
+                message.rows.copy_(mixed.rows.view_as(message.rows))
 
-    def gossip_buffers(self, floats: Tensor, matrices: Sequence[csr_array]) -> None:
-        self._mix_buffers(floats, matrices)
-        self._count(matrices, floats[0].nbytes)
-
-    def exchange(self, tensors: Sequence[Tensor], matrix: csr_array) -> Iterator[Inbox]:
+    def exchange(self, messages: Sequence[Message], matrix: csr_array) -> Iterator[Inbox]:
+        tensors = [message.rows for message in messages]
         self._rules.refuse(REFUSED["exchange"])
         if not any(tensor.is_floating_point() for tensor in tensors):
             self._rules.refuse({"attack": "it exchanges no floats, and an attack can falsify nothing else"})
-        self._count([matrix], sum(tensor[0].nbytes for tensor in tensors))
-        streams = [None if self._holds_buffers(t) else self._stream(self._next_slot(), 0) for t in tensors]
-        return self._messenger.exchange(tensors, streams, matrix, self._rank.network.dtype)
+        self._count(matrix, sum(tensor[0].nbytes for tensor in tensors))
+        forms = [(tensor.dtype, tensor.shape[1:]) for tensor in tensors]
 
-    def to_server(self, clients: np.ndarray, rows: Tensor, shares: np.ndarray) -> Tensor:
-        """What a server makes of these clients' rows: their weighted mean, or the result of its robust rule."""
-        rules, flat = self._rules, rows.reshape(len(rows), rows.shape[1:].numel())
-        rules.refuse_at_a_server("this algorithm sends to a server, by a fed.mean without message_bytes=0")
-        if not (rules.used and flat.shape[1]):
-            return self._rank.mean(rows, shares, mixing=True)
-        if not shares.all():  # a row of no weight is not sent
-            sending = np.flatnonzero(shares)
-            clients, flat, shares = clients[sending], flat[sending.tolist()], shares[sending]
-        is_true = self._holds_buffers(rows)
-        stream = self._stream("buffers" if is_true else self._next_slot(), 0)
-        outbox = self._messenger.outbox(clients, flat, None if is_true else stream)
-        if rules.is_robust:
-            return self._messenger.serve(outbox, shares, stream).view(rows.shape[1:])
-        sent = outbox.take(clients) if len(outbox.liars) else flat
-        return self._rank.mean(sent, shares, mixing=True).view(rows.shape[1:])
+        def shaped(inbox: Inbox) -> Inbox:
+            pairs = zip(inbox.messages, forms, strict=True)
+            return inbox._replace(
+                messages=tuple(m.view(kind).view(len(m), *shape) for m, (kind, shape) in pairs)
+            )
 
-    def _by_rules(self, staged: Tensor, given: Tensor, matrices: Sequence[csr_array]) -> int:
-        """Returns the packed bytes of all clients' messages."""
-        x = staged.view(len(staged), staged[0].numel())
-        if self._holds_buffers(given):
-            self._mix_buffers(x, matrices)
-            return 0
-        slot, packed = self._next_slot(), 0
-        for step, matrix in enumerate(matrices if x.numel() else ()):
-            stream = self._stream(slot, step)
-            if self._rules.compressor:
-                outbox = self._messenger.outbox(self._clients, x, stream)
-                size = self._messenger.compression.step(
-                    outbox, matrix, stream, slot, self._first_value(given)
-                )
-                packed += size * _links(matrix)
-            else:
-                self._messenger.step(x, matrix, stream)
-        return packed
+        flat = [self._numbered(message, message.rows) for message in messages]
+        return map(shaped, self._messenger.exchange(flat, matrix, self._rank.network.dtype))
 
-    def _holds_buffers(self, tensor: Tensor) -> bool:
-        """Buffers pass through the aggregator, but are never compressed or falsified: a variance must stay positive."""
-        floats = self._rank.buffers["floats"]
-        return tensor.untyped_storage()._cdata == floats.untyped_storage()._cdata
+    def to_server(self, message: Message, clients: np.ndarray, shares: np.ndarray) -> Tensor:
+        self._rules.refuse_at_a_server(
+            "this algorithm sends to a server, by a fed.mean without message_bytes=0"
+        )
+        mean = self._messenger.serve(*self._numbered(message, message.rows), clients, shares)
+        return mean.view(message.rows.shape[1:])
 
-    def _mix_buffers(self, floats: Tensor, matrices: Sequence[csr_array]) -> None:
-        if not self._rules.is_robust:
-            self._rank.mixer.mix([floats], matrices)
-        for step, matrix in enumerate(matrices if self._rules.is_robust and floats.numel() else ()):
-            self._messenger.step(floats, matrix, self._stream("buffers", step), falsified=False)
+    def _numbered(self, message: Message, rows: Tensor) -> tuple[Message, Step]:
+        """The message with these rows on two axes, and its first step."""
+        step = Step(
+            self._rank.config.seed, self._round, "buffers" if message.is_buffers else next(self._numbers)
+        )
+        return replace(message, rows=rows.reshape(len(rows), rows.shape[1:].numel())), step
 
-    def _first_value(self, tensor: Tensor) -> Tensor:
-        """What everyone knows of a row before any message: the first model or its part, and otherwise nothing."""
-        models, row = self._models, tensor[0]
-        if models is not None and models.dim() == 2 and models.is_contiguous() and row.dtype == models.dtype:
-            offset = (row.data_ptr() - models.data_ptr()) // row.element_size()
-            if 0 <= offset < models.shape[1]:
-                initial = self._rank.network.initial
-                return initial.as_strided(
-                    row.shape, row.stride(), initial.storage_offset() + offset
-                ).flatten()
-        return row.new_zeros(row.numel())
-
-    def _next_slot(self) -> int:
-        self._slots += 1
-        return self._slots - 1
-
-    def _stream(self, slot: int | str, step: int) -> Stream:
-        seed = self._rank.config.seed
-        return lambda purpose, client: generator(seed, f"{purpose}/{slot}/{step}", client, self._round)
-
-    def _count(self, matrices: Sequence[csr_array], size: float) -> None:
-        self.client_bytes += sum(map(_links, matrices)) * math.ceil(size)
+    def _count(self, matrix: csr_array, size: float) -> None:
+        """Every step along a graph passes here, with the bytes of a message on each of its links."""
+        self.client_bytes += (matrix.nnz - int(np.count_nonzero(matrix.diagonal()))) * math.ceil(size)
 
 
-def _links(matrix: csr_array) -> int:
-    return matrix.nnz - int(np.count_nonzero(matrix.diagonal()))
+def _is_view(tensor: Tensor, whole: Tensor) -> bool:
+    """Such a tensor is refused where its meaning matters, rather than taken for a new one."""
+    return tensor.untyped_storage() is whole.untyped_storage()

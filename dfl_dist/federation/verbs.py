@@ -20,6 +20,7 @@ from dfl_dist.local.optimizers import count_each_weight
 from dfl_dist.local.registry import ENGINES
 from dfl_dist.local.step import StepSettings
 from dfl_dist.local.work_space import Carried, Hooks, TrainingCall
+from dfl_dist.messages.message import Message
 from dfl_dist.messages.reading import Inbox
 from dfl_dist.randomness import generator
 
@@ -37,12 +38,8 @@ class Federation:
     """
 
     def __init__(self, current: Round) -> None:
-        rank, round, config, device = (
-            current.rank,
-            current.number,
-            current.rank.config,
-            current.rank.world.device,
-        )
+        rank, round = current.rank, current.number
+        config, device = rank.config, rank.world.device
         self._rank, self._current = rank, current
         self._sampling = replace(rank.work.sampling, round=round)
         self._rows: list[int] = np.flatnonzero(current.active[rank.block]).tolist()
@@ -70,7 +67,9 @@ class Federation:
 
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         """Views of a model, or of rows of models, by parameter name."""
-        return self._rank.network.layout.split(vector)
+        parts = self._rank.network.layout.split(vector)
+        self._current.sender.note_split(vector, parts)
+        return parts
 
     def rng(self, purpose: str, client: int = 0) -> np.random.Generator:
         """Random numbers that depend on the seed, the purpose, the client and the round, and on nothing else."""
@@ -149,10 +148,10 @@ class Federation:
             terms["step_scale"] = self._active_rows(step_scale[:, None], "step_scale")
         if pull:
             terms["anchor"] = starts if anchor is None else self._term("anchor", anchor)
-        given = {"x": z} | {f"carry[{name!r}]": rows for name, rows in (carry or {}).items()}
-        given |= {} if direction_sum is None else {"direction_sum": direction_sum}
+        changed = {"x": z} | {f"carry[{name!r}]": rows for name, rows in (carry or {}).items()}
+        changed |= {} if direction_sum is None else {"direction_sum": direction_sum}
         expanded = {
-            name: rows._version for name, rows in given.items() if len(rows) > 1 and not rows.stride(0)
+            name: rows._version for name, rows in changed.items() if len(rows) > 1 and not rows.stride(0)
         }
         results = self._active_rows(z, "x")
         call = TrainingCall(
@@ -163,7 +162,7 @@ class Federation:
             count_each_weight(rank.optimizer_state, len(self.initial))
         with rank.stopwatch.phase("local training"), tensor_float(rank.config.precision == "tf32"):
             losses = unwatched(lambda: rank.engines.for_call(call).train(call)).double().cpu().numpy()
-        if written := [name for name, version in expanded.items() if given[name]._version != version]:
+        if written := [name for name, version in expanded.items() if changed[name]._version != version]:
             raise InputError(
                 f"algorithm: train changes {written[0]}, whose rows share their memory. "
                 "Make it with fed.for_each_client, not with expand."
@@ -197,13 +196,13 @@ class Federation:
 
     def gossip(
         self,
-        *tensors: Tensor,
+        *tensors: Tensor | Message,
         weights: Literal["row", "column", "sum"] = "row",
         message_bytes: int | None = None,
     ) -> None:
         """Mix per-client float tensors in place, by the round's Q gossip steps.
 
-        Each tensor passes on its own through the run's attack, and its compressor or aggregator.
+        Each tensor passes on its own through the run's attack, compressor and aggregator.
 
         `weights`: "row" is the graph's W. With "column" each client splits its value evenly among those who
         read it, as push-sum needs. With "sum" each adds up its own and its neighbours' values.
@@ -214,7 +213,8 @@ class Federation:
             matrices = current.graph("gossip")
         if weights not in ("row", "column", "sum"):
             raise InputError(f'algorithm: gossip takes weights="row", "column" or "sum", not {weights!r}.')
-        for tensor in tensors:
+        messages = list(map(current.sender.message, tensors))
+        for tensor in (rows := [message.rows for message in messages]):
             if not (tensor.is_floating_point() and tensor.shape[:1] == (len(self.clients),)):
                 raise InputError(
                     f"algorithm: gossip takes float tensors with a row for each of the {len(self.clients)} "
@@ -225,19 +225,18 @@ class Federation:
                     "algorithm: gossip mixes in place, but got a tensor whose rows share their memory. "
                     "Make it with fed.for_each_client, not with expand."
                 )
-        size = sum(tensor[0].nbytes for tensor in tensors) if message_bytes is None else message_bytes
-        described = ", ".join(map(_describe, tensors))
-        current.require_agreement(f"gossip({described}, {weights=}, message_bytes={size})")
+        described = ", ".join(map(_describe, messages))
+        current.require_agreement(f"gossip({described}, {weights=}, message_bytes={message_bytes})")
         with rank.stopwatch.phase("mixing"):
             assert rank.topology
             if weights != "row":
                 matrices = rank.topology.reweighted(matrices, weights)
             elif rank.config.chebyshev:
                 matrices = rank.topology.accelerated(self.round)
-            unwatched(lambda: current.sender.gossip(tensors, matrices, weights, size))
-        current.note_result("gossip", tensors)
+            unwatched(lambda: current.sender.gossip(messages, matrices, weights, message_bytes))
+        current.note_result("gossip", rows)
 
-    def exchange(self, *tensors: Tensor, step: int = 0) -> Iterator[Inbox]:
+    def exchange(self, *tensors: Tensor | Message, step: int = 0) -> Iterator[Inbox]:
         """Send each client's rows of these tensors, of any type, along the edges of one of the round's Q steps.
 
         Yields (row, senders, weights, messages) for each client. `messages` has a tensor for each one that was
@@ -246,9 +245,8 @@ class Federation:
         """
         rank, current = self._rank, self._current
         matrices = current.graph("exchange")
-        if not (
-            tensors and all(isinstance(t, Tensor) and t.shape[:1] == (len(self.clients),) for t in tensors)
-        ):
+        messages = list(map(current.sender.message, tensors))
+        if not (messages and all(message.rows.shape[:1] == (len(self.clients),) for message in messages)):
             raise InputError(
                 "algorithm: exchange takes one or more tensors, with a row for each of fed.clients."
             )
@@ -258,12 +256,12 @@ class Federation:
             )
         if rank.config.chebyshev:
             raise InputError("algorithm: it calls exchange, which has W's own weights. Set chebyshev=false.")
-        current.require_agreement(f"exchange({', '.join(map(_describe, tensors))}, step={step})")
+        current.require_agreement(f"exchange({', '.join(map(_describe, messages))}, step={step})")
         with rank.stopwatch.phase("mixing"):
-            return unwatched(lambda: current.sender.exchange(tensors, matrices[step]))
+            return unwatched(lambda: current.sender.exchange(messages, matrices[step]))
 
     def mean(
-        self, tensor: Tensor, weights: Tensor | None = None, *, message_bytes: int | None = None
+        self, tensor: Tensor | Message, weights: Tensor | None = None, *, message_bytes: int | None = None
     ) -> Tensor:
         """The mean of the rows of all processes, weighted if `weights` has a number for each row.
 
@@ -271,14 +269,17 @@ class Federation:
         the run's attack and aggregator. With message_bytes=0 it is a measurement, of the honest clients alone.
         """
         rank, current = self._rank, self._current
+        is_measured = message_bytes == 0
+        message = current.sender.message(tensor, is_sent=not is_measured)
+        tensor = message.rows
         clients = self._clients_of(tensor, "the tensor for mean")
         shares = np.ones(len(tensor)) if weights is None else weights.double().cpu().numpy()
         if shares.shape != (len(tensor),):
             raise InputError(
                 f"algorithm: mean needs one weight for each of {len(tensor)} rows, not {shares.shape}."
             )
-        current.require_agreement(f"mean({_describe(tensor)}, message_bytes={message_bytes})")
-        shares = shares * rank.honest[clients] if message_bytes == 0 else shares
+        current.require_agreement(f"mean({_describe(message)}, message_bytes={message_bytes})")
+        shares = shares * rank.honest[clients] if is_measured else shares
         if current.is_checked and not rank.world.all_reduce_sum([shares.sum()])[0]:
             if self.active_count:
                 raise InputError(
@@ -289,13 +290,14 @@ class Federation:
                 f"algorithm: no client is active in round {self.round}, so their mean does not exist. "
                 "Put the call under `if fed.active_count:`."
             )
-        if current.trainings and current.server_weights is None and tensor.dim() > 1 and message_bytes != 0:
+        if current.trainings and current.server_weights is None and tensor.dim() > 1 and not is_measured:
             current.server_weights = np.zeros(len(self.clients))
             current.server_weights[slice(None) if len(shares) == len(self.clients) else self._rows] = shares
         with rank.stopwatch.phase("mixing"):
             floats = tensor if tensor.is_floating_point() else tensor.to(self.initial.dtype)
-            is_free = message_bytes == 0
-            mean = rank.mean(floats, shares) if is_free else current.sender.to_server(clients, floats, shares)
+            if is_measured:
+                return rank.mean(floats, shares)
+            mean = current.sender.to_server(replace(message, rows=floats), clients, shares)
         size = mean.nbytes if message_bytes is None else message_bytes
         current.sender.client_bytes += self.active_count * math.ceil(size)
         return mean
@@ -342,5 +344,6 @@ class Federation:
         )
 
 
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} rows of shape {tuple(tensor.shape[1:])}"
+def _describe(message: Message) -> str:
+    kind = "buffers" if message.is_buffers else "rows"
+    return f"{message.rows.dtype} {kind} of shape {tuple(message.rows.shape[1:])}"

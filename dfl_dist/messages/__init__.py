@@ -1,1 +1,1 @@
-"""What happens to the clients' messages: compressors, aggregators and attacks, over one exchange."""
+"""The stages that the clients' messages go through: falsify, encode, send, decode, combine."""

@@ -1,17 +1,44 @@
-"""The arithmetic of the robust rules, and how many attackers each can bear."""
+"""The stage that combines by a robust rule, and how many attackers each can bear."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dfl_dist.topology.weights import ROUNDING, links
+from dfl_dist.comm.edges import column_chunks, most_messages
+from dfl_dist.local.arithmetic import empty_rows
+from dfl_dist.messages.outbox import Outbox, rows_of
+from dfl_dist.messages.reading import Reading
+from dfl_dist.topology.weights import ROUNDING, assemble, links
 
 TILE_VALUES = {"cpu": 2**15, "cuda": 2**22}  # from each sender at once. On a CPU they stay in the cache
 _LARGEST_NETWORK = 128
+
+
+def trim_each(
+    outbox: Outbox, reading: Reading, results: Tensor, trim: int | None, for_each: Callable
+) -> None:
+    """Each reader's trimmed mean or median, over a chunk of columns at a time."""
+    x, own, places = outbox.true, reading.own_rows(outbox), reading.places.copy()
+    places[reading.starts[own]] = len(reading.plan.senders) + np.arange(len(own))  # true rows come last
+    chunks = column_chunks(x, most_messages(reading.pattern, outbox.placement))
+    height = max(TILE_VALUES[x.device.type] // x[:, chunks[0]].shape[1], 1)
+    tiles = [
+        [torch.as_tensor(part, dtype=torch.int64, device=x.device) for part in tile]
+        for tile in _tiles(reading.starts, places, height)
+    ]
+
+    def fill(chunk: Tensor, rows: Tensor, tile: list[Tensor]) -> None:
+        groups, readers, which = tile
+        chunk.index_copy_(0, readers, trimmed_mean(rows, groups, trim).index_select(0, which))
+
+    with outbox.world.communicating():
+        for columns, rows in zip(chunks, outbox.send_by_columns(reading.plan, chunks), strict=True):
+            rows = torch.cat([rows, rows_of(x[:, columns], own)]) if len(own) else rows
+            for_each(partial(fill, results[:, columns], rows), tiles)
 
 
 def cut_of(count: int, trim: int | None) -> int:
@@ -53,7 +80,7 @@ def _sorting_network(count: int) -> list[tuple[int, int]]:
     ]
 
 
-def tiles(starts: np.ndarray, places: np.ndarray, height: int) -> Iterator[tuple[np.ndarray, ...]]:
+def _tiles(starts: np.ndarray, places: np.ndarray, height: int) -> Iterator[tuple[np.ndarray, ...]]:
     """Sorts readers by how many rows they read, which are places[starts[i] : starts[i + 1]] for reader i.
 
     Each tile has at most `height` groups of rows as its columns, their readers, and each reader's group.
@@ -72,16 +99,21 @@ def tiles(starts: np.ndarray, places: np.ndarray, height: int) -> Iterator[tuple
             yield groups[first : first + height].T.copy(), readers[own], which[own] - first
 
 
-def add_clipped(total: Tensor, x: Tensor, inbox: Tensor, reads: csr_array, radius: float) -> None:
-    """Adds w (x_j - x_i) to row i for each entry (i, j) of `reads`, with the difference cut to the radius."""
-    edges, step = reads.tocoo(), max(8 * TILE_VALUES[x.device.type] // x.shape[1], 1)
-    arrays = edges.row.astype(np.int64), edges.col.astype(np.int64), edges.data
-    batches = (torch.as_tensor(array, device=x.device).split(step) for array in arrays)
-    for readers, senders, weights in zip(*batches, strict=True):
-        differences = inbox.index_select(0, senders).sub_(x.index_select(0, readers))
-        norms = torch.linalg.vector_norm(differences, dim=1, dtype=torch.float64)
-        factors = weights * (radius / norms).clamp_(max=1)
-        total.index_add_(0, readers, differences.mul_(factors.to(x.dtype)[:, None]))
+def clip_each(outbox: Outbox, matrix: csr_array, radius: float) -> None:
+    """x_i += Σ w_ij (x_j - x_i) in place, with each difference cut to the radius."""
+    x, others = outbox.true, assemble(*links(matrix), np.zeros(matrix.shape[0]))
+    total, at_once = empty_rows(x[0], len(x)).zero_(), max(8 * TILE_VALUES[x.device.type] // x.shape[1], 1)
+    for reads, messages in outbox.send_by_senders(others):
+        edges = reads.tocoo()
+        arrays = edges.row.astype(np.int64), edges.col.astype(np.int64), edges.data
+        batches = (torch.as_tensor(array, device=x.device).split(at_once) for array in arrays)
+        for readers, senders, weights in zip(*batches, strict=True):
+            differences = messages.index_select(0, senders).sub_(x.index_select(0, readers))
+            norms = torch.linalg.vector_norm(differences, dim=1, dtype=torch.float64)
+            factors = weights * (radius / norms).clamp_(max=1)
+            total.index_add_(0, readers, differences.mul_(factors.to(x.dtype)[:, None]))
+        del messages  # before the next ones arrive
+    x += total
 
 
 def outnumbers(attackers: int, count: int, trim: int | None) -> bool:

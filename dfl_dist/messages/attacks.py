@@ -1,7 +1,7 @@
-"""The attacks. Each is a function of an attacker's true vector, the honest clients' mean and deviation, and chance."""
+"""The stage that falsifies, and the attacks: functions of a true vector, the honest mean and deviation, and chance."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dfl_dist.comm.world import World
+from dfl_dist.messages.outbox import Outbox, require_vector, rows_of
 from dfl_dist.randomness import generator
 from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification
@@ -44,7 +45,7 @@ def flipped(y: Tensor, task: Task) -> Tensor:
     return torch.where(y < 0, y, len(task.classes) - 1 - y)
 
 
-def moments(world: World, rows: Tensor, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
+def _moments(world: World, rows: Tensor, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
     """The mean and the standard deviation, of the population, over all ranks' chosen rows."""
     index = torch.as_tensor(np.flatnonzero(chosen), device=rows.device)
     (count,) = world.all_reduce_sum([len(index)])
@@ -59,39 +60,16 @@ def moments(world: World, rows: Tensor, chosen: np.ndarray) -> tuple[Tensor, Ten
     return mean, mean_of(lambda part: part.sub_(mean).square_()).sqrt_()
 
 
-@dataclass(frozen=True)
-class Outbox:
-    """What some of a rank's clients send: their true rows, or else an attacker's false one."""
-
-    clients: np.ndarray  # in rising order
-    true: Tensor
-    liars: np.ndarray  # the rows of `true` that `false` replaces
-    false: Tensor
-
-    @classmethod
-    def truthful(cls, clients: np.ndarray, rows: Tensor) -> "Outbox":
-        return cls(clients, rows, clients[:0], rows[:0])
-
-    def take(self, clients: np.ndarray, columns: Any = ...) -> Tensor:
-        """A new tensor with these clients' messages."""
-        rows = np.searchsorted(self.clients, clients)
-        taken = rows_of(self.true[:, columns], rows)
-        if (lying := np.isin(rows, self.liars)).any():
-            false = rows_of(self.false[:, columns], np.searchsorted(self.liars, rows[lying]))
-            taken[torch.as_tensor(np.flatnonzero(lying), device=taken.device)] = false
-        return taken.contiguous()
-
-    def finite(self) -> np.ndarray:
-        """Whether each message is."""
-        finite = _is_finite(self.true)
-        finite[self.liars] = _is_finite(self.false)
-        return finite
-
-
-def rows_of(tensor: Tensor, rows: np.ndarray) -> Tensor:
-    return tensor.index_select(0, torch.as_tensor(rows, dtype=torch.int64, device=tensor.device))
-
-
-def _is_finite(rows: Tensor) -> np.ndarray:
-    """The extremes pass a NaN on, and need no copy of the rows."""
-    return (rows.amin(dim=1).isfinite() & rows.amax(dim=1).isfinite()).cpu().numpy()
+def falsify(attack: Callable[..., Tensor], name: str, honest: np.ndarray, outbox: Outbox) -> Outbox:
+    """The outbox with a false row for each attacker. `honest` covers all clients."""
+    world, step, honest = outbox.world, outbox.step, honest[outbox.clients]
+    mean = std = None
+    if name not in ("sign-flip", "noise"):
+        has_honest = world.all_reduce_max([honest.any()])[0]  # a server may have drawn attackers alone
+        mean, std = _moments(world, outbox.true, honest if has_honest else ~honest)
+    false = rows_of(outbox.true, liars := np.flatnonzero(~honest))
+    for row, client in zip(false, outbox.clients[liars].tolist(), strict=True):
+        known = (None if value is None else value.clone() for value in (mean, std))
+        with step.seeding("attack", name, client, row.device):
+            row.copy_(require_vector(attack(row, *known, step.rng("attack", client)), row, "attack"))
+    return replace(outbox, liars=liars, false=false)

@@ -1,25 +1,29 @@
-"""One rank's gossip steps and server's means under an attack or a robust rule, and its users' exchanges."""
+"""The chain of stages on one rank: falsify, encode, send, decode, combine.
+
+The first two turn an `Outbox` into another. The stage that combines then has the outbox send and decode, in the
+pieces that suit it. Where no stage changes a message, the chain is linear, and the mixer or an all-reduce takes it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dfl_dist.comm.edges import column_chunks, deliver, most_messages, plan_edges, waves
-from dfl_dist.comm.linear import LinearMap
-from dfl_dist.comm.placement import Placement
-from dfl_dist.comm.world import World
-from dfl_dist.local.arithmetic import empty_rows
-from dfl_dist.messages import aggregators
-from dfl_dist.messages.attacks import Outbox, moments, rows_of
-from dfl_dist.messages.compression import Compression, Stream, drawing, require_vector
-from dfl_dist.messages.reading import Inbox, Reading, indexable
+from dfl_dist.comm.linear import weighted_mean
+from dfl_dist.comm.mixer import Mixer
+from dfl_dist.messages import aggregators, attacks
+from dfl_dist.messages.compression import Compression, Encoded
+from dfl_dist.messages.message import Message
+from dfl_dist.messages.outbox import Outbox, Step, indexable, require_vector, rows_of
+from dfl_dist.messages.reading import Inbox, Reading
 from dfl_dist.messages.rules import MessageRules
 from dfl_dist.topology.weights import assemble, links
+
+Stage = Callable[[Outbox], Outbox]
 
 
 class NothingArrived(Exception):
@@ -27,150 +31,116 @@ class NothingArrived(Exception):
 
 
 class Messenger:
-    """Sends a rank's rows by the run's rules. Its tensors have two axes: clients and entries."""
+    """Sends a rank's rows by the run's rules: by gossip, to a server, or into the inboxes of an algorithm."""
 
-    def __init__(
-        self, rules: MessageRules, world: World, placement: Placement, in_parallel: Callable
-    ) -> None:
-        """`in_parallel(function, pieces)` spreads work over a CPU's threads."""
-        self.rules, self._world, self._placement = rules, world, placement
-        self._block = placement.block(world.rank)
-        self._clients = np.arange(self._block.start, self._block.stop)
-        self._for_each = in_parallel if world.device.type == "cpu" else lambda f, pieces: list(map(f, pieces))
-        self.compression = Compression(rules, world, placement, self._for_each)
+    def __init__(self, rules: MessageRules, mixer: Mixer) -> None:
+        self.rules, self._mixer, self._world, self._placement = rules, mixer, mixer.world, mixer.placement
+        self._clients = np.arange(self._placement.clients)[self._placement.block(self._world.rank)]
+        self._stepwise = Mixer(self._world, self._placement, "p2p", "stepwise", mixer.for_each)
+        self.compression = Compression(rules, mixer.for_each)
+        self._stages: list[Stage] = []
+        if rules.attack:
+            self._stages.append(partial(attacks.falsify, rules.attack, rules.config.attack, rules.honest))
+        if rules.compressor:
+            self._stages.append(self.compression.encode)
         self.is_overwhelmed = False  # whether a robust rule has met more attackers than it can bear
 
-    def outbox(self, clients: np.ndarray, rows: Tensor, stream: Stream | None) -> Outbox:
-        """What these clients send. Without a stream of random numbers, as for buffers, that is the truth."""
-        attack, name, honest = self.rules.attack, self.rules.config.attack, self.rules.honest[clients]
-        if not (attack and stream and rows.shape[1]):
-            return Outbox.truthful(clients, rows)
-        mean = std = None
-        if name not in ("sign-flip", "noise"):  # a server may have drawn attackers alone
-            has_honest = self._world.all_reduce_max([honest.any()])[0]
-            mean, std = moments(self._world, rows, honest if has_honest else ~honest)
-        false = rows_of(rows, liars := np.flatnonzero(~honest))
-        for row, client in zip(false, clients[liars].tolist(), strict=True):
-            known = (None if value is None else value.clone() for value in (mean, std))
-            with drawing("attack", name, stream, client, row.device):
-                row.copy_(require_vector(attack(row, *known, stream("attack", client)), row, "attack"))
-        return Outbox(clients, rows, liars, false)
+    def gossip(self, messages: Sequence[tuple[Message, Step]], matrices: Sequence[csr_array]) -> list[int]:
+        """Mix tensors of two axes in place. Returns the bytes that a client sends on a link in each step."""
+        sizes, linear = np.zeros(len(matrices), dtype=np.int64), []
+        for message, step in messages:
+            if not (self._stages_of(message) or self.rules.is_robust):
+                linear.append(message.rows)
+                sizes += message.rows[0].nbytes
+            elif message.rows.numel():
+                for number, matrix in enumerate(matrices):
+                    outbox = self._outbox(message, replace(step, number=number), self._clients)
+                    sizes[number] += outbox.message_bytes
+                    self._combine(outbox, matrix)
+        if linear:
+            self._mixer.mix(linear, matrices)
+        return sizes.tolist()
 
-    def step(self, x: Tensor, matrix: csr_array, stream: Stream, falsified: bool = True) -> None:
-        """One gossip step of x, in place, by the aggregator."""
-        rules, outbox = self.rules, self.outbox(self._clients, x, stream if falsified else None)
-        clips = rules.config.aggregator == "clipped"
-        if rules.is_robust:
-            if rules.config.attackers and not (rules.own_aggregator or self.is_overwhelmed):
-                self.is_overwhelmed = aggregators.is_overwhelmed(matrix, rules.honest, rules.trim, clips)
-            matrix = _without(matrix, self._of_all(self._clients, ~outbox.finite()) > 0)
-        if clips:
-            return self._clipped(outbox, matrix)
-        reading = Reading(matrix, self._placement, self._world)
-        if not rules.own_aggregator:
-            return self._by_coordinate(outbox, reading)
-        for row, _, weights, (messages,) in reading.inboxes([outbox], x.dtype):
-            if len(messages) > 1:  # a client that hears no one keeps its model
-                with drawing(
-                    "aggregator", rules.config.aggregator, stream, self._block.start + row, x.device
-                ):
-                    x[row] = require_vector(rules.own_aggregator(messages, weights), x[row], "aggregator")
-
-    def exchange(
-        self,
-        tensors: Sequence[Tensor],
-        streams: Sequence[Stream | None],
-        matrix: csr_array,
-        dtype: torch.dtype,
-    ) -> Iterator[Inbox]:
-        """Each client's inbox. Tensors have any shape and type, and attackers falsify those of floats."""
-        flat = [tensor.reshape(len(tensor), tensor.shape[1:].numel()) for tensor in tensors]
-        outboxes = [
-            self.outbox(self._clients, rows, stream)
-            if rows.is_floating_point() and self.rules.attack
-            else Outbox.truthful(self._clients, indexable(rows))
-            for rows, stream in zip(flat, streams, strict=True)
-        ]
-        forms = [(tensor.dtype, tensor.shape[1:]) for tensor in tensors]
-
-        def shaped(inbox: Inbox) -> Inbox:
-            pairs = zip(inbox.messages, forms, strict=True)
-            return inbox._replace(
-                messages=tuple(m.view(kind).view(len(m), *shape) for m, (kind, shape) in pairs)
-            )
-
-        return map(shaped, Reading(matrix, self._placement, self._world).inboxes(outboxes, dtype))
-
-    def serve(self, outbox: Outbox, shares: np.ndarray, stream: Stream) -> Tensor:
-        """The robust rule over all ranks' messages that have a share. Rank 0 stands in for the server."""
-        rules, world, rows = self.rules, self._world, outbox.true
-        shares = self._of_all(outbox.clients, shares * outbox.finite())
+    def serve(self, message: Message, step: Step, clients: np.ndarray, shares: np.ndarray) -> Tensor:
+        """What a server makes of these clients' rows: their weighted mean, or the result of its robust rule."""
+        rules, world, rows = self.rules, self._world, message.rows
+        if not (rows.shape[1] and (self._stages_of(message) or rules.is_robust)):
+            return weighted_mean(world, rows, shares, mixing=True)
+        if len(sending := np.flatnonzero(shares)) < len(shares):  # a row of no weight is not sent
+            clients, shares, rows = clients[sending], shares[sending], rows_of(rows, sending)
+        outbox = self._outbox(replace(message, rows=rows), step, clients)
+        if not rules.is_robust:
+            sent = outbox.take(clients) if len(outbox.altered) else rows
+            return weighted_mean(world, sent, shares, mixing=True)
+        shares = self._of_all(clients, shares * outbox.finite())
         if not len(senders := np.flatnonzero(shares)):
             raise NothingArrived
-        lying = int((~rules.honest[senders]).sum())
-        self.is_overwhelmed |= not rules.own_aggregator and aggregators.outnumbers(
-            lying, len(senders), rules.trim
-        )
-        matrix = csr_array((shares[senders], (0 * senders, senders)), shape=(len(shares), len(shares)))
-        plan, result = plan_edges(matrix, self._placement, world.rank), rows.new_zeros(rows.shape[1])
-        if rules.own_aggregator:
-            messages, weights = deliver(world, plan, outbox.take), shares[senders] / shares.sum()
-            if world.is_first:
-                with drawing("aggregator", rules.config.aggregator, stream, 0, rows.device):
-                    found = rules.own_aggregator(messages, torch.as_tensor(weights).to(rows))
-                result.copy_(require_vector(found, result, "aggregator"))
-        else:
-            everyone = torch.arange(len(senders), device=rows.device)[:, None]
-            with world.communicating():
-                for columns in column_chunks(rows, len(senders)):
-                    messages = deliver(world, plan, partial(outbox.take, columns=columns))
-                    if world.is_first:
-                        result[columns] = aggregators.trimmed_mean(messages, everyone, rules.trim)[0]
-        return world.sum_tensor(result, mixing=True)
+        if not rules.own_aggregator:
+            lying = int((~rules.honest[senders]).sum())
+            self.is_overwhelmed |= aggregators.outnumbers(lying, len(senders), rules.trim)
+        matrix = csr_array((shares[senders] / shares.sum(), (0 * senders, senders)), shape=shares.shape * 2)
+        result = rows.new_zeros(1, rows.shape[1])
+        self._aggregate(outbox, Reading(matrix, self._placement, world.rank, is_server=True), result)
+        return world.sum_tensor(result[0], mixing=True)
 
-    def _by_coordinate(self, outbox: Outbox, reading: Reading) -> None:
-        """The mean, the median or the trimmed mean, over a chunk of columns at a time."""
-        x, places, held = outbox.true, reading.places.copy(), len(reading.plan.senders)
-        places[reading.starts[outbox.liars]] = held + np.arange(
-            len(outbox.liars)
-        )  # their true rows come last
-        chunks = column_chunks(x, most_messages(reading.pattern, self._placement))
+    def exchange(
+        self, messages: Sequence[tuple[Message, Step]], matrix: csr_array, dtype: torch.dtype
+    ) -> Iterator[Inbox]:
+        """Each client's inbox, for the algorithm to combine. What no stage changes may have any type."""
+        outboxes = [self._outbox(message, step, self._clients) for message, step in messages]
+        outboxes = [box if len(box.altered) else replace(box, true=indexable(box.true)) for box in outboxes]
+        return Reading(matrix, self._placement, self._world.rank).inboxes(outboxes, dtype)
+
+    def _stages_of(self, message: Message) -> list[Stage]:
+        rows = message.rows
+        return self._stages if rows.is_floating_point() and rows.shape[1] and not message.is_buffers else []
+
+    def _outbox(self, message: Message, step: Step, clients: np.ndarray) -> Outbox:
+        outbox = Outbox(self._world, self._placement, step, clients, message.rows, message.initial)
+        for stage in self._stages_of(message):
+            outbox = stage(outbox)
+        return outbox
+
+    def _combine(self, outbox: Outbox, matrix: csr_array) -> None:
+        """One gossip step of the outbox's true rows, in place."""
         if self.rules.is_robust:
-            height = max(aggregators.TILE_VALUES[x.device.type] // len(x[0, chunks[0]]), 1)
-            tiles = [
-                [torch.as_tensor(part, dtype=torch.int64, device=x.device) for part in tile]
-                for tile in aggregators.tiles(reading.starts, places, height)
-            ]
+            self._robust_step(outbox, matrix)
+        elif isinstance(outbox, Encoded):
+            self.compression.mean(outbox, matrix)
         else:
-            shape = len(x), held + len(outbox.liars)
-            mean = LinearMap(csr_array((reading.weights, places, reading.starts), shape), x.dtype, x.device)
+            self._mean(outbox, matrix)
 
-        def fill(chunk: Tensor, rows: Tensor, tile: Any) -> None:
-            groups, readers, which = tile
-            means = aggregators.trimmed_mean(rows, groups, self.rules.trim)
-            chunk.index_copy_(0, readers, means.index_select(0, which))
+    def _mean(self, outbox: Outbox, matrix: csr_array) -> None:
+        """The mean is linear in what is sent, so the mixer takes it. An attacker adds its true row afterwards."""
+        x, own_weights = outbox.true, matrix.diagonal()
+        liars = torch.as_tensor(outbox.liars, device=x.device)
+        own = x[liars].mul_(torch.as_tensor(own_weights[outbox.clients[outbox.liars], None]).to(x))
+        x[liars] = outbox.false
+        self._stepwise.mix([x], [assemble(*links(matrix), own_weights * self.rules.honest)])
+        x.index_add_(0, liars, own)
 
-        with self._world.communicating():
-            for columns in chunks:
-                chunk, rows = (
-                    x[:, columns],
-                    deliver(self._world, reading.plan, partial(outbox.take, columns=columns)),
-                )
-                rows = torch.cat([rows, rows_of(chunk, outbox.liars)]) if len(outbox.liars) else rows
-                if self.rules.is_robust:
-                    self._for_each(partial(fill, chunk, rows), tiles)
-                else:
-                    chunk.copy_(mean(rows))
+    def _robust_step(self, outbox: Outbox, matrix: csr_array) -> None:
+        rules, x, clips = self.rules, outbox.true, self.rules.config.aggregator == "clipped"
+        if rules.config.attackers and not (rules.own_aggregator or self.is_overwhelmed):
+            self.is_overwhelmed = aggregators.is_overwhelmed(matrix, rules.honest, rules.trim, clips)
+        matrix = _without(matrix, self._of_all(self._clients, ~outbox.finite()) > 0)
+        before = x.clone() if isinstance(outbox, Encoded) and rules.gossip_lr < 1 else None
+        if clips:
+            aggregators.clip_each(outbox, matrix, rules.config.clip_radius or 0)
+        else:
+            self._aggregate(outbox, Reading(matrix, self._placement, self._world.rank), x)
+        if before is not None:
+            x.lerp_(before, 1 - rules.gossip_lr)
 
-    def _clipped(self, outbox: Outbox, matrix: csr_array) -> None:
-        """A norm needs a whole message, so these come a few senders at a time."""
-        x, radius = outbox.true, self.rules.config.clip_radius or 0
-        total, others = empty_rows(x[0], len(x)).zero_(), assemble(*links(matrix), np.zeros(matrix.shape[0]))
-        for wave in waves(others, self._placement, x[0].nbytes, x.device.type):
-            plan = plan_edges(wave, self._placement, self._world.rank)
-            reads = wave[self._block][:, plan.senders]
-            aggregators.add_clipped(total, x, deliver(self._world, plan, outbox.take), reads, radius)
-        x += total
+    def _aggregate(self, outbox: Outbox, reading: Reading, results: Tensor) -> None:
+        """Write what the rule makes of each reader's messages into its row of the results."""
+        if not (own := self.rules.own_aggregator):
+            return aggregators.trim_each(outbox, reading, results, self.rules.trim, self._mixer.for_each)
+        for row, _, weights, (messages,) in reading.inboxes([outbox], results.dtype):
+            if reading.is_server or len(messages) > 1:  # a client that hears no one keeps its model
+                name, reader = self.rules.config.aggregator, int(reading.readers[row])
+                with outbox.step.seeding("aggregator", name, reader, results.device):
+                    results[row] = require_vector(own(messages, weights), results[row], "aggregator")
 
     def _of_all(self, clients: np.ndarray, values: np.ndarray) -> np.ndarray:
         """A number for every client, from each rank's for some of its own."""

@@ -1,4 +1,4 @@
-"""What each of a rank's clients reads in one exchange: its own true message, and then its neighbours'."""
+"""What each of a rank's readers reads in one step: a client its own true row and then its neighbours' messages."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -9,13 +9,10 @@ import torch
 from scipy.sparse import csr_array, eye_array
 from torch import Tensor
 
-from dfl_dist.comm.edges import deliver, plan_edges
+from dfl_dist.comm.edges import plan_edges
 from dfl_dist.comm.placement import Placement
-from dfl_dist.comm.world import World
-from dfl_dist.messages.attacks import Outbox, rows_of
+from dfl_dist.messages.outbox import Outbox, rows_of
 from dfl_dist.topology.weights import links
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Inbox(NamedTuple):
@@ -28,26 +25,41 @@ class Inbox(NamedTuple):
 
 
 class Reading:
-    """One matrix as a rank reads it. Client i reads the rows places[starts[i] : starts[i + 1]] of the inbox."""
+    """One matrix as a rank reads it. Reader i reads the rows places[starts[i] : starts[i + 1]] of what arrives.
 
-    def __init__(self, matrix: csr_array, placement: Placement, world: World) -> None:
-        self._world, block = world, placement.block(world.rank)
-        self.pattern = csr_array(matrix.astype(bool) + eye_array(placement.clients, dtype=bool))
-        self.plan = plan_edges(self.pattern, placement, world.rank)
-        readers, senders, weights = links(matrix)
-        mine, own = (block.start <= readers) & (readers < block.stop), np.arange(block.start, block.stop)
-        firsts = np.searchsorted(readers[mine], own)
-        self.places = np.searchsorted(self.plan.senders, np.insert(senders[mine], firsts, own))
-        self.weights = np.insert(weights[mine], firsts, matrix.diagonal()[block])
-        self.starts = np.append(firsts + np.arange(len(own)), len(self.places))
+    A server is the matrix's row 0, which rank 0 reads. It has no entry of its own.
+    """
+
+    def __init__(self, matrix: csr_array, placement: Placement, rank: int, is_server: bool = False) -> None:
+        self.is_server = is_server
+        if is_server:
+            self.pattern, self.readers = matrix, np.arange(1 if rank == 0 else 0)
+            self.senders, self.weights = matrix.indices, matrix.data
+            self.starts = matrix.indptr[: len(self.readers) + 1]
+        else:
+            self.pattern = csr_array(matrix.astype(bool) + eye_array(placement.clients, dtype=bool))
+            self.readers = np.arange(placement.clients)[placement.block(rank)]
+            readers, senders, weights = links(matrix)
+            mine = placement.owners[readers] == rank
+            firsts = np.searchsorted(readers[mine], self.readers)
+            self.senders = np.insert(senders[mine], firsts, self.readers)
+            self.weights = np.insert(weights[mine], firsts, matrix.diagonal()[self.readers])
+            self.starts = np.append(firsts + np.arange(len(firsts)), len(self.senders))
+        self.plan = plan_edges(self.pattern, placement, rank)
+        self.places = np.searchsorted(self.plan.senders, self.senders)
+
+    def own_rows(self, outbox: Outbox) -> np.ndarray:
+        """The readers whose own entry is their true row, and not the message that they have sent."""
+        return outbox.altered[:0] if self.is_server else outbox.altered
 
     def inboxes(self, outboxes: Sequence[Outbox], dtype: torch.dtype) -> Iterator[Inbox]:
-        """Exchanges whole messages at once, and then copies out one client's at a time."""
-        device = self._world.device
-        arrived = [deliver(self._world, self.plan, outbox.take) for outbox in outboxes]
-        truths = [dict(zip(o.liars.tolist(), rows_of(o.true, o.liars), strict=True)) for o in outboxes]
+        """Sends whole messages at once, and then copies out one reader's at a time."""
+        device = outboxes[0].world.device
+        arrived = [outbox.send(self.plan) for outbox in outboxes]
+        owns = [(self.own_rows(outbox), outbox.true) for outbox in outboxes]
+        truths = [dict(zip(rows.tolist(), rows_of(true, rows), strict=True)) for rows, true in owns]
         places = torch.as_tensor(self.places, dtype=torch.int64, device=device)
-        senders = torch.as_tensor(self.plan.senders[self.places], dtype=torch.int64, device=device)
+        senders = torch.tensor(self.senders, dtype=torch.int64, device=device)
         weights = torch.tensor(self.weights, dtype=dtype, device=device)
 
         def inbox(row: int, span: slice) -> Inbox:
@@ -58,8 +70,3 @@ class Reading:
             return Inbox(row, senders[span], weights[span], messages)
 
         return (inbox(row, slice(*span)) for row, span in enumerate(pairwise(self.starts.tolist())))
-
-
-def indexable(tensor: Tensor) -> Tensor:
-    """The same bits in a type of which torch can pick rows, which it cannot of every type."""
-    return tensor.resolve_conj().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))

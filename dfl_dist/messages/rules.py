@@ -39,6 +39,7 @@ class MessageRules:
         self.honest = attacks.draw_honest(config.seed, config.clients, config.attackers)
         self.flips_labels = config.attack == "label-flip" and config.attackers > 0
         self.compressor, self.attack = self._compressor(), self._attack()
+        self.gossip_lr = config.gossip_lr
         self.is_robust = config.aggregator != "mean"
         self.own_aggregator = self._own("aggregator")
         self.trim = config.trim if config.aggregator == "trimmed-mean" else None
@@ -67,14 +68,18 @@ class MessageRules:
     @property
     def models_kept(self) -> int:
         """Tensors of the model's size that each client keeps for the compressor."""
-        return 2 * self.is_choco
+        return 2 if self.is_choco else 0
 
     def models_while_mixing(self, clients: int, read: float) -> float:
         """Roughly what a rank needs in a step, in models, if it has so many clients and reads so many messages."""
-        false = clients * (~self.honest).mean() * bool(self.attack)
-        if self.own_aggregator:
-            return false + read
-        return false + clients * ((self.config.aggregator == "clipped") + bool(self.compressor) / 2)
+        false = clients * (~self.honest).mean() if self.attack else 0
+        packed = clients / 2 if self.compressor else 0
+        if not self.is_robust:
+            return false + (packed or false)  # or the attackers' true rows, which wait for the mixer
+        true = clients if self.compressor and (self.own_aggregator or self.gossip_lr < 1) else 0
+        if self.config.aggregator == "clipped":
+            return false + packed + true + clients
+        return false + packed + true + (read if self.compressor or self.own_aggregator else 0)
 
     def refuse(self, reasons: Mapping[str, str]) -> None:
         """Refuse the run if it uses one of these parts."""
@@ -87,7 +92,7 @@ class MessageRules:
 
     def refuse_at_a_server(self, reason: str) -> None:
         """A compressor and clipping are steps of gossip."""
-        parts = ["compressor", *["aggregator"] * (self.config.aggregator == "clipped")]
+        parts = ["compressor", "aggregator"] if self.config.aggregator == "clipped" else ["compressor"]
         self.refuse(dict.fromkeys(parts, f"it is defined for gossip, and {reason}"))
 
     def describe(self) -> str:
@@ -96,12 +101,13 @@ class MessageRules:
             if part in self.used or (part == "attack" and self.flips_labels):
                 values = (f"{name}={getattr(config, name):g}" for name in settings if name not in idle)
                 words.append(", ".join([f"{part}={getattr(config, part)}", *values]))
-        words += [f"{config.attackers} attackers, whom the metrics leave out"] * bool(config.attackers)
+        if config.attackers:
+            words.append(f"{config.attackers} attackers, whom the metrics leave out")
         return "; ".join(words)
 
     def too_many_attackers(self) -> str:
         config = self.config
-        rule = f"aggregator={config.aggregator}" + f" with trim={config.trim}" * (self.trim is not None)
+        rule = f"aggregator={config.aggregator}" + ("" if self.trim is None else f" with trim={self.trim}")
         return (
             f"an honest client or the server has heard from more attackers at once than {rule} can bear, "
             "so the attack may get through"
@@ -148,10 +154,10 @@ class MessageRules:
                 "aggregator=clipped needs clip_radius. Try five times the square root of the consensus_distance "
                 "of a run without attackers."
             )
-        if self.compressor and self.is_robust:
+        if self.is_choco and self.is_robust:
             raise InputError(
-                f"compressor={config.compressor} and aggregator={config.aggregator} each replace the gossip "
-                "step, so they cannot be combined. Leave one out."
+                f"compressor={config.compressor} sends differences, so aggregator={config.aggregator} would need "
+                "an estimate of every neighbour's model. Use compressor=quantize, or leave one out."
             )
         if self.flips_labels and task.name in ("regression", "multilabel"):
             raise InputError(

@@ -89,3 +89,40 @@ class OwnKeys(dfl_dist.Algorithm):
 
     def __init__(self, attack: str = "lost:function", attackers: int = 50, compressor: float = 0.5):
         assert (attack, attackers) == ("lost:function", 50)
+
+
+class InParts(dfl_dist.Algorithm):
+    """Gossips the models and the buffers in two parts each, as `how` says."""
+
+    shares_buffers = False
+
+    def __init__(self, how: str):
+        self.how = how
+
+    def round(self, fed, state):
+        x, halves = fed.train(state.clients["x"]), (slice(3), slice(3, None))
+        buffers = [dfl_dist.Message(fed.buffers[:, half], is_buffers=True) for half in halves]
+        models = [dfl_dist.Message(x[:, half], initial=fed.initial[half]) for half in halves]
+        sent = {
+            "declared": [*models, *buffers],
+            "split": [*fed.split(x).values(), fed.buffers],
+            "bare models": [x[:, :3]],
+            "bare buffers": [fed.buffers.detach()],
+            "short initial": [dfl_dist.Message(x, initial=fed.initial[:3])],
+        }
+        fed.gossip(*sent[self.how])
+
+
+class Halved:
+    """Works coordinate by coordinate, so that parts give the whole's result. It decodes into `like`."""
+
+    def encode(self, x, rng):
+        return x / 2
+
+    def decode(self, message, like):
+        return like.add_(message)
+
+
+class HalvedWithCare(Halved):
+    def decode(self, message, like):
+        return message

@@ -99,6 +99,11 @@ class Rules:
             sent = self.falsified(x, range(self.m), f"{slot}/{step}")
             if self.keys.compressor == "none":
                 x, size = self.aggregated(x, sent, w), x.shape[1] * self.width
+            elif self.keys.aggregator != "mean":
+                rngs = (self.stream(f"compressor/{slot}/{step}", i, self.t) for i in range(self.m))
+                pairs = [quantized(row, self.keys.bits, rng) for row, rng in zip(sent, rngs, strict=True)]
+                combined, size = self.aggregated(x, np.stack([row for row, _ in pairs]), w), pairs[0][1]
+                x = x + self.keys.gossip_lr * (combined - x)
             else:
                 x, size = self.compressed(x, sent, w, f"{slot}/{step}", self.start * is_model, slot)
             self.count([w], size)

@@ -54,7 +54,7 @@ def set_up_rank(problem: Problem, world: World, threads: Threads | None = None) 
         engines,
         graph,
         mixer,
-        Messenger(problem.messages, world, placement, threads.run),
+        Messenger(problem.messages, mixer),
         stopwatch,
         settings.build_optimizer().init(keepers) if config.keep_optimizer_state else {},
         problem.algorithm.pools_samples,

@@ -256,12 +256,21 @@ def test_ranks_that_part_ways_are_refused(line, message):
         ("fed.gossip(x, weights='doubly')", "'doubly'"),
         ("fed.mean(x, weights=fed.sample_counts[1:])", "one weight for each"),
         ("fed.log('test_accuracy', 1)", "no built-in metric"),
+        ("fed.log('personal_val_auprc', 1)", "no built-in metric"),
+        ("fed.log('client_rmse_worst', 1)", "no built-in metric"),
+        ("fed.gossip([x])", "only tensors can be sent"),
         ("fed.log('x', x)", "a number or a vector"),
         ("fed.log('x', 'text')", "must be a number"),
     ],
 )
 def test_a_misused_verb_is_refused(line, message):
     assert re.search(message, refusal(mistaken(line, eval_every=0, engine="eager")))
+
+
+def test_a_scalar_may_have_a_name_that_only_resembles_a_metrics():
+    names = ["accuracy", "train_f1", "test_top5", "client_loss_mean", "val_loss_ratio"]
+    (line,) = run(mistaken(f"for name in {names}: fed.log(name, 7)", rounds=1)).lines
+    assert [line[name] for name in names] == [7] * 5
 
 
 def test_a_mean_over_nobody_is_refused():

@@ -45,6 +45,21 @@ CASES = {
     "trimmed, labels": {"aggregator": "trimmed-mean", "attack": "label-flip", "topology": "mixed-radix"},
     "clipped": {"aggregator": "clipped", "clip_radius": 0.2, "attack": "noise", "build": batch_norm},
     "clipped, nan": {"aggregator": "clipped", "clip_radius": 0.1, **NANS, "topology": EDGE_FILE},
+    "8 bits, trimmed": {"compressor": "quantize", "aggregator": "trimmed-mean", **FLIP, **RANDOM},
+    "5 bits, median, nan": {
+        "compressor": "quantize",
+        "bits": 5,
+        "gossip_lr": 0.6,
+        "aggregator": "median",
+        **NANS,
+    },
+    "8 bits, clipped": {
+        "compressor": "quantize",
+        "aggregator": "clipped",
+        "clip_radius": 0.2,
+        "attack": "alie",
+    }
+    | {"build": batch_norm, **FAILING},
     "server, mean": {**SERVER, "attack": "alie", "build": batch_norm},
     "server, median": {**SERVER, "aggregator": "median", **NANS, "build": batch_norm},
     "server, trimmed": {**SERVER, "aggregator": "trimmed-mean", "trim": 2, **FLIP, "client_dropout": 0.2},
@@ -162,6 +177,32 @@ def test_an_algorithm_chooses_what_happens_to_the_buffers(mixes, rules):
     assert not any("changes nothing" in text for text in own.summary["warnings"])
 
 
+def test_parts_that_say_what_they_are_travel_like_the_whole():
+    keys = BASE | {"compressor": "own_messages:Halved", "gossip_lr": 0.5, "attackers": 2, **FLIP}
+    whole = run(keys | {"compressor": "own_messages:HalvedWithCare"}, 1, batch_norm)
+    for how, ranks in (("declared", 3), ("split", 1)):
+        assert_same_run(
+            run(keys | {"algorithm": "own_messages:InParts", "how": how}, ranks, batch_norm), whole
+        )
+
+
+@pytest.mark.parametrize(
+    ("how", "keys", "reason"),
+    [
+        ("bare models", {"compressor": "sign"}, "Message(x[:, :k], initial=fed.initial[:k])"),
+        ("bare buffers", {"compressor": "quantize"}, "Message(view, is_buffers=True)"),
+        ("bare buffers", {"attackers": 1, **FLIP}, "Message(view, is_buffers=True)"),
+        ("short initial", {}, "of one row's shape"),
+        ("bare models", {"compressor": "quantize", "attackers": 1, **FLIP}, None),
+        ("bare buffers", {"aggregator": "median"}, None),
+    ],
+)
+def test_a_view_must_say_what_it_is_just_where_that_changes_the_result(how, keys, reason):
+    keys = BASE | keys | {"algorithm": "own_messages:InParts", "how": how, "rounds": 1}
+    outcome = run(keys, build=batch_norm, status="refused" if reason else "finished")
+    assert not reason or reason in outcome.summary["message"]
+
+
 @pytest.mark.parametrize(
     "part", [{"aggregator": "own_messages:any_two"}, {"compressor": "own_messages:Dithered"}]
 )
@@ -228,7 +269,7 @@ def test_it_warns_of_more_attackers_than_the_rule_can_bear(keys, warns):
         ({"compressor": "topk", **RANDOM}, "must have seen every message, but topology=random"),
         ({"compressor": "sign", "topology": "one-peer", "Q": 4}, "must have seen every message"),
         ({"compressor": "sign", "client_dropout": 0.1}, "link_failure or client_dropout changes"),
-        ({"compressor": "quantize", "aggregator": "median"}, "cannot be combined"),
+        ({"compressor": "topk", "aggregator": "median"}, "an estimate of every neighbour's"),
         ({"compressor": "quantize", **SERVER}, "defined for gossip"),
         ({"aggregator": "clipped", "clip_radius": 1, **SERVER}, "defined for gossip"),
         ({"aggregator": "clipped"}, "needs clip_radius"),

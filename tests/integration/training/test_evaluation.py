@@ -91,7 +91,7 @@ def test_every_metric(keys, ranks, build, more):
     wanted = of_mean(outcome, build, data, split)
     wanted |= of_clients(outcome, build, data, split, order[: keys.get("eval_clients")].tolist())
     line = outcome.lines[-1]
-    assert line.keys() > BUILT_IN_METRICS
+    assert line.keys() <= BUILT_IN_METRICS
     assert {name: line[name] for name in wanted} == pytest.approx(wanted, rel=1e-9, abs=1e-12)
 
 

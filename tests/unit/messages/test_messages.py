@@ -1,5 +1,7 @@
 """The exchange, the compressors and the sorting network on their own."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -17,11 +19,12 @@ from dfl_dist.comm.join import join
 from dfl_dist.comm.placement import Placement
 from dfl_dist.config.keys import ALGORITHMS
 from dfl_dist.config.resolved import ResolvedConfig
+from dfl_dist.federation.sending import Sender
 from dfl_dist.messages import compressors
 from dfl_dist.messages.aggregators import trimmed_mean
 from dfl_dist.messages.messenger import Messenger
+from dfl_dist.messages.outbox import Step
 from dfl_dist.messages.rules import MessageRules
-from dfl_dist.randomness import generator
 from dfl_dist.tasks.classes import Classification
 from dfl_dist.topology import Topology
 
@@ -41,18 +44,11 @@ def random_case(seed, ranks):
 def messenger(world, placement, **keys):
     config = dfl_dist.Config(clients=placement.clients, Q=1, **{"topology": "full"} | keys)
     rules = MessageRules(ResolvedConfig.of(config), Topology(config), Classification([]), {})
-    return Messenger(rules, world, placement, lambda function, pieces: list(map(function, pieces)))
+    return Messenger(rules, mixer.Mixer(world, placement))
 
 
-def stream(purpose, client):
-    return generator(0, purpose, client)
-
-
-def step(sender, x, clients, matrix):
-    if sender.rules.compressor:
-        sender.compression.step(sender.outbox(clients, x, stream), matrix, stream, 0, x.new_zeros(x.shape[1]))
-    else:
-        sender.step(x, matrix, stream)
+def step(sender, x, matrix, round=1):
+    sender.gossip([(dfl_dist.Message(x), Step(0, round, 0))], [matrix])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -103,7 +99,9 @@ def exchange_every_type(world, seed):
     whole = [*(values.to(dtype) for dtype in TYPES), values[:, 0, 1], values[:, :0], values.mT]
     block = placement.block(world.rank)
     own = [tensor.clone()[block] for tensor in whole]
-    inboxes = messenger(world, placement).exchange(own, [stream] * len(own), csr_array(w), torch.float64)
+    rank = SimpleNamespace(messenger=messenger(world, placement), buffers={"floats": torch.empty(0)})
+    rank.config, rank.network = rank.messenger.rules.config, SimpleNamespace(dtype=torch.float64)
+    inboxes = Sender(rank, 1, None).exchange(list(map(dfl_dist.Message, own)), csr_array(w))
     own[1].fill_(7)  # what was sent stays as it was
     for client, (row, senders, weights, messages) in zip(range(len(w))[block], inboxes, strict=True):
         ids = [client, *(j for j in np.flatnonzero(w[client]) if j != client)]
@@ -131,20 +129,19 @@ def test_each_client_gets_its_neighbours_tensors_of_any_type_under_nccls_rules(s
 
 def in_pieces_as_alone(world, seed, keys):
     placement, w = random_case(seed, world.size)
-    x, clients = torch.from_numpy(np.random.default_rng(0).normal(size=(len(w), 700))), np.arange(len(w))
+    x = torch.from_numpy(np.random.default_rng(0).normal(size=(len(w), 700)))
     block, keys = placement.block(world.rank), {"attack": "alie", "attackers": len(w) // 3} | keys
     own = x[block].clone()
-    step(messenger(world, placement, **keys), own, clients[block], csr_array(w))
+    step(messenger(world, placement, **keys), own, csr_array(w))
     size, mixer.CHUNK_BYTES["cpu"] = mixer.CHUNK_BYTES["cpu"], 2**30
-    step(
-        messenger(world_module.World(world.device), Placement((0, len(w))), **keys), x, clients, csr_array(w)
-    )
+    step(messenger(world_module.World(world.device), Placement((0, len(w))), **keys), x, csr_array(w))
     mixer.CHUNK_BYTES["cpu"] = size
     torch.testing.assert_close(own, x[block], rtol=0, atol=1e-12)
 
 
 RULES = [{}, {"aggregator": "median"}, {"aggregator": "clipped", "clip_radius": 30}]
 RULES += [{"compressor": "quantize", "bits": 5}, {"compressor": "topk", "gossip_lr": 0.1}]
+RULES += [rule | {"compressor": "quantize"} for rule in RULES[1:3]]
 
 
 @pytest.mark.parametrize("keys", RULES, ids=str)
@@ -156,10 +153,9 @@ def test_many_chunks_and_waves_on_three_ranks_equal_one_on_one(keys):
 def one_random_step(world, keys):
     placement = Placement.balanced(np.ones(100), world.size)
     (matrix,) = Topology(dfl_dist.Config(clients=100, Q=1)).matrices(1)
-    clients = np.arange(100)[placement.block(world.rank)]
-    x = torch.randn(len(clients), 2560)
+    x = torch.randn(100, 2560)[placement.block(world.rank)]
     if keys:
-        step(messenger(world, placement, **keys), x, clients, matrix)
+        step(messenger(world, placement, **keys), x, matrix)
     else:
         mixer.Mixer(world, placement, "p2p", "stepwise").mix([x], [matrix])
 
@@ -199,8 +195,8 @@ def test_a_compressor_keeps_the_mean_and_brings_agreement_at_the_advised_step(co
     (matrix,) = Topology(dfl_dist.Config(clients=9, Q=1, topology="grid")).matrices(1)
     x = torch.randn(9, 300, dtype=torch.float64)
     mean = x.mean(dim=0)
-    for _ in range(100):
-        step(sender, x, np.arange(9), matrix)
+    for round in range(100):
+        step(sender, x, matrix, round)
     torch.testing.assert_close(x.mean(dim=0), mean, rtol=0, atol=1e-12)
     assert (x - mean).std() < 0.05
 
