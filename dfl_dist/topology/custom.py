@@ -114,7 +114,15 @@ def from_entries(source: str, entries: coo_array) -> csr_array:
         if share == 1 or (share > 0.5 and entries.diagonal().any()) or not np.isfinite(entries.data).all():
             return from_matrix(source, csr_array(entries), names)
         _warn_of_weights(source)
-    return from_matrix(source, csr_array(entries) != 0, names)
+    if (is_zero := (entries.data == 0) & (entries.row != entries.col)).any():
+        first, second = (names[nodes[is_zero.argmax()]] for nodes in (entries.row, entries.col))
+        raise InputError(
+            f"topology: {source} lists nodes {first} and {second} with the value 0, which could mean no edge, or be "
+            "an edge's colour. Remove such lines for the first. For the second, save it as a `pattern` matrix."
+        )
+    return from_matrix(
+        source, csr_array(entries.astype(bool)), names
+    )  # two values of one edge must not cancel
 
 
 def _warn_of_weights(source: str) -> None:

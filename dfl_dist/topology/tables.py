@@ -35,7 +35,7 @@ def read_table(source: str, text: str) -> csr_array:
             return matrix
         if edges := _edges(*(_under_header(rows) or _without_header(rows))):
             return from_edges(source, edges)
-    raise InputError(f"topology: {source} holds no edges{' under its header' * bool(rows)}. {ADVICE}")
+    raise InputError(f"topology: {source} holds no edges{' under its header' if rows else ''}. {ADVICE}")
 
 
 def _matrix(source: str, rows: list[Row]) -> csr_array | None:
@@ -157,6 +157,8 @@ def _without_header(rows: list[Row]) -> _Layout:
     if len(rows[start].cells) == width > 1 and _is_header(rows[start], rows[start + 1 :]):
         start += 1
     header, body = rows[start - 1], rows[start:]
+    if len(body) == 1:
+        _refuse_lone_header(body[0])
     if odd := next((row for row in body if len(row.cells) != width), None):
         fault = f"it has {len(odd.cells)} values where most lines have {width}."
         raise odd.error(f"{fault} {ADVICE} A matrix must have all of its entries.")
@@ -167,7 +169,33 @@ def _without_header(rows: list[Row]) -> _Layout:
     if width > 3 and all(cell_value(cell) is not None for row in body for cell in row.cells):
         fault = f"there are {len(body)} rows of {width} numbers."
         raise body[0].error(f"{fault} A matrix must be square, and an edge list this wide needs a header.")
+    if width == 3:
+        _refuse_colours(body)
     return body, (0, 1), 2 if width == 3 else None
+
+
+def _refuse_lone_header(row: Row) -> None:
+    """A single line of words is an edge only if they are names of a series, such as `a,b` or `lab1,lab2`."""
+    words = [re.sub(r"[\W_]", "", cell.lower()) for cell in row.cells]
+    is_title = any(all(map(re.fullmatch, titles, words)) for titles in (*_OTHER_TITLES, ("x", "y")))
+    is_series = len({*map(_series, row.cells[:2])} - {None}) == 1 and None not in map(_series, row.cells[:2])
+    is_edge = is_series and not is_title and None not in map(cell_value, row.cells[2:])
+    if len(words) > 1 and not is_edge and all(as_number(cell) is None for cell in row.cells):
+        raise row.error(
+            "this line could be a header with no edges under it. Add the edges. If it is the only edge, put "
+            "`source,target` above it."
+        )
+
+
+def _refuse_colours(body: list[Row]) -> None:
+    """A third column of whole numbers from 0 may give each edge a kind, and then 0 is an edge too."""
+    thirds = {as_number(row.cells[2]) for row in body}
+    zero = next((row for row in body if as_number(row.cells[2]) == 0 and row.cells[0] != row.cells[1]), None)
+    if zero and all(isinstance(third, int) for third in thirds) and thirds - {0, 1}:
+        raise zero.error(
+            "0 could mean no edge, or be an edge's colour. Put `source,target,weight` above the edges for the "
+            "first, or `source,target,colour` for the second."
+        )
 
 
 def _is_header(first: Row, body: list[Row]) -> bool:

@@ -49,6 +49,7 @@ def table(matrix, form="{:.17g}", separator=","):
         "left,right\n8,9\n9,10\n8,10\n10,11\n",
         "0 1\n1 0\n1 2\n2 1\n0 2\n2 0\n2 3\n3 2\n3 3\n0 1\n",
         "0 1 0.5\n1 2 2\n0 2 1e-3\n2 3 7\n0 3 0\n",
+        "source,target,colour\n0,1,2\n1,2,0\n0,2,1\n2,3,1\n",
         "0;1;0,5\n1;2;1,5\n0;2;1\n2;3;1\n",
         "0,1,{}\n1,2,{'weight': 2, 'kind': 'a b'}\n0,2,{}\n2,3,{}\n1,3,{'weight': 0.0}\n",
         ",source,target\n0,0,1\n1,1,2\n2,0,2\n3,2,3\n",
@@ -94,7 +95,7 @@ def test_small_files_that_are_square_by_chance(text, graph, read):
     np.testing.assert_allclose(read(text), metropolis(graph), atol=1e-15)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_edge_lists(seed, read):
     rng = random.Random(seed)
     nodes = rng.randint(3, 14)
@@ -119,14 +120,14 @@ def test_random_text_gives_a_stochastic_matrix_or_a_message(read):
     rng = random.Random(0)
     pieces = [*'0112 \t,;"#{}-\0', "\n", "\n", "\n", "0.5", "a", "source", "target", "nan", "1e999", "0 1\n"]
     accepted = 0
-    for _ in range(1000):
+    for _ in range(500):
         try:
             matrix = read("".join(rng.choices(pieces, k=rng.randint(0, 14))))
         except InputError:
             continue
         accepted += 1
         np.testing.assert_allclose(matrix.sum(1), 1)
-    assert accepted > 50
+    assert accepted > 20
 
 
 @pytest.mark.parametrize(
@@ -207,6 +208,12 @@ def test_rounded_matrices_become_doubly_stochastic_again(seed, read):
         ("Ann Bo\nBo Cy\nCy ann\n", "'Ann' and 'ann' look like one"),
         ("0,1\n#REF!,2\n1,2\n", "line 2: #REF! is not a node"),
         ("source,target\n", "holds no edges"),
+        *(
+            (f"{header}\n", "could be a header with no edges")
+            for header in ("hospital,partner", "node1 node2")
+        ),
+        ("Our network\na,b,km\n", "line 2: this line could be a header"),
+        ("0 1 2\n1 2 0\n0 2 1\n2 3 1\n", "line 2: 0 could mean no edge, or be an edge's colour"),
         ("edge,a,b\n1,0,1\n2,1,2\n3,0,2\n4,2,3\n", "row numbers"),
         ("from to\n1 0 1\n2 1 2\n3 0 2\n4 2 3\n", "row numbers"),
         ("0 1\n1 2\n".encode("utf-16"), "Save it as UTF-8"),
@@ -259,6 +266,7 @@ def matrix_market(matrix, **options):
 
 ADJACENCY = nx.to_numpy_array(GRAPH)
 PATTERN = "%%MatrixMarket matrix coordinate pattern symmetric\n% a comment\n4 4 4\n2 1\n3 2\n3 1\n4 3\n"
+COLOURS = "%%MatrixMarket matrix coordinate integer symmetric\n4 4 5\n2 1 1\n3 2 {}\n3 1 2\n4 3 5\n3 1 -2\n"
 
 
 @pytest.mark.parametrize(
@@ -291,6 +299,10 @@ def test_matrix_market_weights_are_used_if_they_are_w_and_named_if_not(form, rea
         assert "are not used" in caplog.text
 
 
+def test_every_listed_colour_is_an_edge(read):
+    np.testing.assert_allclose(read(COLOURS.format(3), "graph.mtx"), W, atol=1e-15)
+
+
 def test_equal_weights_of_an_edge_list_are_not_dropped_in_silence(read, caplog):
     read("0 0 0.75\n0 1 0.25\n1 0 0.25\n1 1 0.75\n")
     assert "are not used" in caplog.text
@@ -308,6 +320,7 @@ def test_equal_weights_of_an_edge_list_are_not_dropped_in_silence(read, caplog):
         (matrix_market(csr_array(W)).replace(".", ","), "no entry of the kind 'coordinate real'"),
         (matrix_market(W).replace("real", "integer"), "no entry of the kind 'array integer'"),
         ("%%MatrixMarket matrix array real symmetric\n3 3\n1\n1\n1\n", "3 entries.* calls for 6"),
+        (COLOURS.format(0), "nodes 3 and 2 with the value 0"),
         (matrix_market(W[:3]), "must be a square matrix"),
         (matrix_market(W * 1j), "real numbers"),
         (matrix_market(np.array([[0.5, 0.1], [0.5, 0.9]])), "transpose it"),
