@@ -18,7 +18,7 @@ import torch.distributed.nn  # imported later, as by torch.compile, it would hol
 
 from dfl_dist.comm.gpus import bound_by_slurm, unusable_gpus
 from dfl_dist.comm.launcher import launcher
-from dfl_dist.comm.waiting import PeerLost
+from dfl_dist.comm.waiting import PeerLost, diagnose
 from dfl_dist.comm.world import World, first_report, group_timeout
 from dfl_dist.errors import InputError, RunError, report_here
 
@@ -123,7 +123,7 @@ def _initialise(device: torch.device, timeout: float, unusable: str | None) -> W
     cure = (
         f"Check that {backend.upper()}_SOCKET_IFNAME names an interface on which the hosts reach each other."
     )
-    with _reaching_peers(backend, cure + " NCCL_DEBUG=WARN shows other causes." * on_gpu):
+    with _reaching_peers(backend, f"{cure} NCCL_DEBUG=WARN shows other causes." if on_gpu else cure):
         dist.init_process_group(
             backend,
             store=store,
@@ -188,9 +188,9 @@ def _reaching_peers(way: str, cure: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, TimeoutError) as error:
-        cause = str(error).partition("\n")[0]
+        cause, known_cure = diagnose(error)
         raise PeerLost(
-            f"rank {os.environ['RANK']} could not reach its peers through {way} ({cause}). {cure}"
+            f"rank {os.environ['RANK']} could not reach its peers through {way} ({cause}). {known_cure or cure}"
         ) from error
 
 

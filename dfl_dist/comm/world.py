@@ -189,7 +189,7 @@ class World:
 
 def group_timeout(timeout: float, nccl: bool) -> timedelta:
     """Gloo raises at a group's timeout. NCCL aborts the process, so `Transfer` must give up first."""
-    return timedelta(seconds=timeout + WATCHDOG_GRACE * nccl)
+    return timedelta(seconds=timeout + WATCHDOG_GRACE if nccl else timeout)
 
 
 def first_report(reports: Sequence[Any]) -> tuple[str, Any]:

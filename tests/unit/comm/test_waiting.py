@@ -12,9 +12,10 @@ from scipy.sparse import csr_array
 
 from dfl_dist.comm import mixer
 from dfl_dist.comm import world as world_module
+from dfl_dist.comm.join import _reaching_peers
 from dfl_dist.comm.mixer import Mixer
 from dfl_dist.comm.placement import Placement
-from dfl_dist.comm.waiting import PeerLost, Transfer
+from dfl_dist.comm.waiting import PeerLost, Transfer, on_the_wire
 from dfl_dist.comm.world import World
 
 
@@ -100,7 +101,7 @@ def test_a_peer_that_is_lost_at_any_operation_is_an_error(on_nccl, use):
 def test_arithmetic_is_queued_before_the_host_waits(on_nccl, monkeypatch):
     world, nccl = on_nccl(timeout=60)
     apply = mixer.Route._apply
-    monkeypatch.setattr(mixer.Route, "_apply", lambda *given: nccl.events.append("mix") or apply(*given))
+    monkeypatch.setattr(mixer.Route, "_apply", lambda *args: nccl.events.append("mix") or apply(*args))
     mix(world, "p2p", "stepwise")
     assert " ".join(nccl.events).count("start mix") == 3  # each of the three chunks' transfers
 
@@ -117,3 +118,41 @@ def test_an_error_of_nccl_does_not_wait_for_the_timeout():
 
     with pytest.raises(PeerLost, match=r"remote process exited.*if it has saved one"):
         Transfer([SimpleNamespace(is_completed=lambda: True, wait=fail)], 1, nccl_timeout=1e6).wait()
+
+
+def nccl_error(last):
+    """As torch words it, with the C++ stack that some of its errors carry."""
+    return RuntimeError(
+        "NCCL error in: NCCLUtils.hpp:317, unhandled system error (run with NCCL_DEBUG=INFO for details)\n"
+        f"ncclSystemError: System call (e.g. socket, malloc) failed. \nLast error:\n{last}\n"
+        "Exception raised from create at NCCLUtils.hpp:317 (most recent call first):\nframe #0: c10::Error"
+    )
+
+
+@pytest.mark.parametrize(
+    ("last", "cure"),
+    [
+        ("Error while creating shared memory segment /dev/shm/nccl-EoOvZr (size 7340384)", "--shm-size"),
+        (
+            "socketStartConnect: Connect to 10.0.0.2<45763> failed : Software caused connection abort",
+            "IFNAME",
+        ),
+        ("Bootstrap : no socket interface found", "IFNAME"),
+        (
+            "ncclSocketInit: connecting to address with family 59936 is neither AF_INET(2) nor AF_INET6",
+            "IFNAME",
+        ),
+        ("Cuda failure 2 'out of memory'", "no memory left"),
+        ("Call to ibv_reg_mr failed with error Cannot allocate memory", "ulimit -l"),
+        ("socketProgress: Connection closed by remote peer node1<57557>", "raise `timeout`"),
+        ("", "raise `timeout`"),
+    ],
+)
+def test_nccls_last_error_is_shown_with_its_cure_when_joining_and_later(last, cure, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    for place in (on_the_wire(1), _reaching_peers("nccl", "If in doubt, raise `timeout`.")):
+        with pytest.raises(PeerLost) as raised, place:
+            raise nccl_error(last)
+        said = str(raised.value)
+        assert f"{last or 'details)'})" in said and cure in said and "frame" not in said and "\n" not in said
+        assert ("raise `timeout`" in said) == ("timeout" in cure)
