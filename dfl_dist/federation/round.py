@@ -24,6 +24,16 @@ log = logging.getLogger(__name__)
 _ROUNDING = 1e-6  # hosts of two kinds may round one computation differently
 
 
+def read_only_error(name: str) -> InputError:
+    cures = {
+        "active": "To leave clients as they are, give fed.train a step_scale of 0 for them",
+        "lr": "To change the rate, give fed.train a step_scale",
+        "buffers": "Write into it in place",
+    }
+    cure = cures.get(name, "Work on a copy")
+    return InputError(f"algorithm: it changes fed.{name}, which the run sets. {cure}.")
+
+
 class Round:
     """One round's active clients, and the counts over all clients that its `Federation`'s verbs fill in."""
 
@@ -46,7 +56,20 @@ class Round:
         self.is_watched = False  # by a CopyCheck
         self.server_weights: np.ndarray | None = None  # this rank's, in the first mean after training
         self.is_checked = config.algorithm not in BUILT_IN["algorithm"]  # built-in ones need no checks
+        self._read_only: list[tuple[str, Tensor, Tensor]] = []  # each with its name, and a copy
         self._first_random_state = self._random_state() if self.is_checked and number == 1 else None
+
+    def read_only(self, name: str, values: np.ndarray) -> Tensor:
+        """A copy for the algorithm. torch has no read-only tensors, so a change is refused at the next verb."""
+        tensor = torch.tensor(values, device=self.rank.world.device)
+        if self.is_checked:
+            self._read_only.append((name, tensor, tensor.clone()))
+        return tensor
+
+    def _require_unchanged(self) -> None:
+        for name, tensor, copy in self._read_only:
+            if not torch.equal(tensor, copy):
+                raise read_only_error(name)
 
     def note_result(self, verb: str, tensors: Sequence[Tensor]) -> None:
         if self.is_watched:
@@ -68,6 +91,7 @@ class Round:
         """Refuse a user's algorithm unless all ranks have reached the same call, with the same numbers."""
         if not self.is_checked:
             return
+        self._require_unchanged()
         (first_call, first), *others = self.rank.world.gather([call, numbers or {}])
         for rank, (their_call, theirs) in enumerate(others, start=1):
             if their_call != first_call:
@@ -86,6 +110,7 @@ class Round:
     def finish(self, state: State, on_server: bool) -> None:
         """Check what a user's algorithm has left, and average the buffers."""
         traits = self.rank.network.traits
+        self._require_unchanged()
         if self.is_checked and self.rank.world.size > 1:
             shared = {name: value for name, value in state.shared.items() if isinstance(value, Tensor)}
             norms = {f"the norm of state.shared[{n!r}]": float(t.double().norm()) for n, t in shared.items()}

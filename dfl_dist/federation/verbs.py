@@ -13,7 +13,7 @@ from torch import Tensor
 from dfl_dist.errors import InputError
 from dfl_dist.federation.copy_check import unwatched
 from dfl_dist.federation.rates import learning_rate
-from dfl_dist.federation.round import Round
+from dfl_dist.federation.round import Round, read_only_error
 from dfl_dist.federation.scalars import users_scalar
 from dfl_dist.local.arithmetic import empty_rows, tensor_float
 from dfl_dist.local.optimizers import count_each_weight
@@ -39,26 +39,28 @@ class Federation:
 
     def __init__(self, current: Round) -> None:
         rank, round = current.rank, current.number
-        config, device = rank.config, rank.world.device
         self._rank, self._current = rank, current
         self._sampling = replace(rank.work.sampling, round=round)
         self._rows: list[int] = np.flatnonzero(current.active[rank.block]).tolist()
         counts = rank.sample_counts[rank.block]
 
-        self.config: Any = config.public  # every key as used; no type can list those of users' parts
+        self.config: Any = rank.config.public  # every key as used; no type can list those of users' parts
         self.round = round  # from 1; 0 in `init`
-        self.lr: float = learning_rate(config, max(round, 1))
+        self.lr: float = learning_rate(rank.config, max(round, 1))
         self.clients: range = rank.clients
         self.initial: Tensor = rank.network.initial.clone()  # the model that every client starts from
-        self.active = torch.as_tensor(
-            self._current.active[rank.block], device=device
-        )  # drawn, and not absent
-        self.active_count = int(self._current.active.sum())  # in the whole federation
-        self.sample_counts = torch.as_tensor(counts, device=device)
-        self.step_counts = torch.as_tensor(self._sampling.step_counts(counts), device=device)
+        self.active = current.read_only("active", current.active[rank.block])  # drawn, and not absent
+        self.active_count = int(current.active.sum())  # in the whole federation
+        self.sample_counts = current.read_only("sample_counts", counts)
+        self.step_counts = current.read_only("step_counts", self._sampling.step_counts(counts))
         self.doubly_stochastic: bool = rank.topology is None or rank.topology.doubly_stochastic
         self.attacker_ids: list[int] = rank.messenger.rules.attacker_ids  # in the whole federation
         self.buffers: Tensor = rank.buffers["floats"]  # a row for each client, such as BatchNorm's statistics
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get(name, value) is not value:  # `fed.buffers *= 2` assigns the same object
+            raise read_only_error(name)
+        super().__setattr__(name, value)
 
     def for_each_client(self, value: Tensor) -> Tensor:
         """A new per-client tensor, with `value` in every row."""

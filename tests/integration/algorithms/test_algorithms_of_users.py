@@ -267,6 +267,34 @@ def test_a_misused_verb_is_refused(line, message):
     assert re.search(message, refusal(mistaken(line, eval_every=0, engine="eager")))
 
 
+@pytest.mark.parametrize(
+    ("line", "name", "ranks"),
+    [
+        ("fed.active[::2] = False; fed.train(x); fed.active[:] = True", "active", 1),
+        ("if 0 in fed.clients: fed.active.numpy()[0] = False", "active", 3),
+        ("fed.active = ~fed.active", "active", 1),
+        ("fed.train(x); fed.sample_counts *= 2", "sample_counts", 1),
+        ("if 11 in fed.clients: fed.step_counts.zero_()\nfed.gossip(x)", "step_counts", 3),
+        ("fed.lr /= 2", "lr", 1),
+        ("fed.round = 0", "round", 1),
+        ("fed.buffers = fed.buffers * 2", "buffers", 1),
+    ],
+)
+def test_what_the_run_sets_cannot_be_changed(line, name, ranks):
+    assert f"it changes fed.{name}," in refusal(mistaken(line), ranks)
+
+
+def test_what_an_algorithm_is_handed_is_its_own_copy():
+    keys, usual = {"attackers": 2, "attack": "sign-flip", "rounds": 2}, "fed.train(x); fed.gossip(x)"
+    spoiling = (
+        "fed.initial.zero_(); fed.attacker_ids.clear(); fed.eigenvalues()[:] = 0; fed.buffers *= 1\n"
+        "for _, senders, weights, (rows,) in fed.exchange(x): senders.zero_(), weights.zero_(), rows.zero_()\n"
+    )
+    assert_same_run(
+        run(mistaken(spoiling + usual, **keys)), run(mistaken(f"fed.exchange(x); {usual}", **keys))
+    )
+
+
 def test_a_scalar_may_have_a_name_that_only_resembles_a_metrics():
     names = ["accuracy", "train_f1", "test_top5", "client_loss_mean", "val_loss_ratio"]
     (line,) = run(mistaken(f"for name in {names}: fed.log(name, 7)", rounds=1)).lines
