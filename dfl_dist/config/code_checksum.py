@@ -4,6 +4,7 @@ import ast
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ from dfl_dist.config.running_code import CodeDescriber, file_of, is_users
 
 def code_checksum(parts: Iterable[Any], constructors: bool = True) -> str:
     """It changes with the code behind these values and with the settings that it reads, but not with comments."""
-    facts = CodeDescriber(constructors)
-    running = [facts.of(part) for part in parts]
+    describer = CodeDescriber(constructors)
+    running = [describer.of(part) for part in parts]
     files: dict[Path, str] = {}
     # A script or a notebook is edited all the time, so there only what the part uses counts.
-    for name in facts.modules - {"__main__", ""}:
+    for name in describer.modules - {"__main__", ""}:
         _read_with_imports(file_of(name) or _locate(name), files)
     return hashlib.sha256(repr([running, sorted(files.values())]).encode()).hexdigest()
 
@@ -26,17 +27,24 @@ def _read_with_imports(file: Path | None, files: dict[Path, str]) -> None:
     """Adds the text of a user's file to `files`, and of those that it imports, each without comments."""
     if file and file not in files and file.suffix == ".py" and is_users(file):
         with suppress(OSError, SyntaxError):
-            tree = ast.parse(file.read_bytes())
-            files[file] = ast.unparse(tree)
-            for imported in _imports(tree, file):
+            files[file], statements = _parsed(file.read_bytes())
+            for imported in _imports(statements, file):
                 _read_with_imports(imported, files)
 
 
-def _imports(tree: ast.AST, file: Path) -> Iterator[Path | None]:
-    for node in ast.walk(tree):
+@lru_cache(maxsize=256)  # a sweep asks again for each of its points
+def _parsed(source: bytes) -> tuple[str, list[ast.Import | ast.ImportFrom]]:
+    tree = ast.parse(source)
+    return ast.unparse(tree), [
+        node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+
+
+def _imports(statements: list[ast.Import | ast.ImportFrom], file: Path) -> Iterator[Path | None]:
+    for node in statements:
         if isinstance(node, ast.Import):
             yield from (_locate(alias.name) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        else:
             package = file.parents[node.level - 1] if node.level else None
             for name in ("", *(alias.name for alias in node.names)):
                 yield _locate(f"{node.module or ''}.{name}".strip("."), package)
