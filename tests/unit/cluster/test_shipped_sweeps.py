@@ -24,32 +24,39 @@ DOCUMENTED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def from_the_root(monkeypatch):
-    monkeypatch.chdir(ROOT)
-
-
-def test_the_docs_list_every_file_of_the_paper():
-    assert PAPER and sorted(DOCUMENTED) == [file.name for file in PAPER]
-
-
-@pytest.mark.parametrize("file", SWEEPS, ids=str)
-def test_a_dry_run_accepts_the_file_and_finds_the_documented_cost(file, tmp_path, capsys, monkeypatch):
+@pytest.fixture
+def dry_run(tmp_path, capsys, monkeypatch):
+    """Returns the number of points, and their gradient evaluations."""
     read_built_in = sources.read_built_in
 
     def without_download(name, *arguments):
         assert name == "digits", f"a dry run asked for {name}"
         return read_built_in(name, *arguments)
 
+    def dry_run(file, *flags):
+        places = "--out", str(tmp_path / "out"), f"--data_dir={tmp_path / 'data'}"
+        assert cli.main(["sweep", str(file), "--dry-run", *places, *flags]) == 0
+        assert not list(tmp_path.iterdir())
+        found = re.search(r"(\d+) point\(s\):.*In all: ([\d,]+) gradient", capsys.readouterr().out, re.DOTALL)
+        return int(found[1]), int(found[2].replace(",", ""))
+
     monkeypatch.setattr(sources, "read_built_in", without_download)
-    flags = ["--out", str(tmp_path / "out"), f"--data_dir={tmp_path / 'data'}"]
-    if file in PAPER and not file.name.startswith("cifar"):
-        flags.append(
-            "--model=mlp"
-        )  # the count does not depend on it, and the paper's networks are slow to build
-    assert cli.main(["sweep", str(file), "--dry-run", *flags]) == 0
-    assert not list(tmp_path.iterdir())
-    said = capsys.readouterr().out
-    runs, cost = re.search(r"(\d+) point\(s\):.*In all: ([\d,]+) gradient", said, re.DOTALL).groups()
-    if file in PAPER:
-        assert (int(runs), int(cost.replace(",", ""))) == DOCUMENTED[file.name]
+    monkeypatch.chdir(ROOT)
+    return dry_run
+
+
+def test_the_docs_list_every_file_of_the_paper():
+    assert PAPER and sorted(DOCUMENTED) == [file.name for file in PAPER]
+
+
+@pytest.mark.parametrize("file", [file for file in SWEEPS if file not in PAPER], ids=str)
+def test_a_dry_run_accepts_every_point(file, dry_run):
+    assert min(dry_run(file)) > 0
+
+
+@pytest.mark.parametrize("file", PAPER, ids=str)
+def test_a_file_of_the_paper_costs_what_the_docs_say(file, dry_run):
+    # The count does not depend on the model, and the paper's networks take a second to check at each point.
+    assert dry_run(file, "--model=linear") == DOCUMENTED[file.name]
+    if file.name.startswith("cifar"):
+        assert dry_run(file, "--count=1")[0] == 1
