@@ -13,5 +13,7 @@ python=${PYTHON:-python3}
 }
 [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
 echo "Installing into .venv. torch is large, so the first time takes a few minutes."
-.venv/bin/python -m pip install --quiet --editable ".${extra:+[$extra]}"
+.venv/bin/python -m pip install --quiet --no-compile --editable ".${extra:+[$extra]}"
+# pip would compile on one core. Some packages ship files for other Pythons, which fail here and are never imported.
+.venv/bin/python -m compileall -qq -j 4 .venv/lib >/dev/null 2>&1 || true
 cp setup.cfg "$stamp"

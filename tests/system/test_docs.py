@@ -19,7 +19,7 @@ from dfl_dist import cli
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHRINK = {
-    "train": ["--rounds=2"],
+    "train": ["--rounds=2", "--local_epochs=1"],
     "sweep": ["--rounds=1", "--local_epochs=1", "--count=2"],
     "hessian": ["--samples=50"],
     "landscape": ["--samples=50", "--points=3"],
