@@ -41,5 +41,4 @@ class Algorithm:
         return State(clients={"x": fed.for_each_client(fed.initial)})
 
     def round(self, fed: "Federation", state: State) -> None:
-        fed.train(state.clients["x"])
-        fed.gossip(state.clients["x"])
+        fed.train_and_gossip(state.clients["x"])

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial, reduce
 from itertools import chain, islice, pairwise
 
@@ -42,10 +43,20 @@ class Mixer:
         self.world, self.placement, self.transport, self.mgs = world, placement, transport, mgs
         self._routes: deque[tuple[Sequence[csr_array], Route]] = deque(maxlen=ROUTES_KEPT)
 
-    def mix(self, tensors: Sequence[Tensor], matrices: Sequence[csr_array]) -> None:
-        """Apply the matrices, first to last, to tensors that hold one row for each of this rank's clients."""
+    def mix(
+        self, tensors: Sequence[Tensor], matrices: Sequence[csr_array], arrived: Tensor | None = None
+    ) -> None:
+        """Apply the matrices, first to last, to tensors that hold one row for each of this rank's clients.
+
+        `arrived` is what `Stepwise.sending_ahead` has brought for a single tensor.
+        """
         with self.world.communicating():
             route = self.route(matrices)
+            if arrived is not None:
+                assert isinstance(route, Stepwise)
+                return self._interleave(
+                    map(route.mix, *(self._chunks(rows, route) for rows in (*tensors, arrived)))
+                )
             for_tensors = [map(route.mix, self._chunks(tensor, route)) for tensor in tensors]
             if self.world.size > 1 or self.for_each is _in_turn:
                 return self._interleave(chain(*for_tensors))
@@ -84,9 +95,9 @@ class Mixer:
         return Stepwise(self.world, crossings, transport, mgs)
 
     def _chunks(self, tensor: Tensor, route: "Route") -> Sequence[Tensor]:
-        rows = tensor.view(len(tensor), -1)
+        rows = tensor.view(len(tensor), tensor.shape[1:].numel())
         columns = chunk_columns(route.rows_held * tensor.element_size(), tensor.device.type, self.world.size)
-        return rows.split(columns, dim=1) if rows.numel() else ()
+        return rows.split(columns, dim=1) if rows.shape[1] else ()
 
     @staticmethod
     def _interleave(tasks: Iterable[Task]) -> None:
@@ -164,9 +175,24 @@ class Stepwise(Route):
     def __init__(self, world: World, crossings: _Crossings, transport: str, mgs: str) -> None:
         super().__init__(world)
         self.transport, self.mgs = transport, mgs
-        steps = crossings.map(lambda edges: (self._plan(edges), edges.p2p_rows.sum(axis=0).max()))
-        self._plans, received = zip(*steps, strict=True)
-        self.rows_held = max(np.diff(crossings.placement.bounds)) + max(received)
+        steps = crossings.map(lambda edges: (self._plan(edges), edges.p2p_rows.sum(0), edges.p2p_rows.sum(1)))
+        self._plans, received, sent = zip(*steps, strict=True)
+        hosted = np.diff(crossings.placement.bounds)
+        self.rows_held = hosted.max() + np.max(received)
+        # Rows that travel ahead do so whole, and not in chunks, so they must be few on every rank.
+        self.may_send_ahead = transport == "p2p" and bool((2 * (received[0] + sent[0]) <= hosted).all())
+
+    def rows_needed_first(self) -> np.ndarray:
+        """This rank's rows that the first step sends, or adds up and sends."""
+        return np.unique(self._plans[0].pack.indices)
+
+    @contextmanager
+    def sending_ahead(self, rows: Tensor) -> Iterator[Tensor]:
+        """Makes the first step's transfer while the body changes the other rows. Yields the tensor that it fills."""
+        plan = self._plans[0]
+        inbox = rows.new_empty(plan.combine.shape[1] - len(rows), rows.shape[1])
+        with self.world.exchanging(*_by_peer(plan, self._apply(plan.pack, rows), inbox)):
+            yield inbox
 
     def _plan(self, edges: CrossingEdges) -> Plan:
         if self.transport == "p2p":
@@ -175,24 +201,27 @@ class Stepwise(Route):
         self.world.form_groups(neighbourhoods)
         return edges.subgroup_plan(self.world.rank, neighbourhoods)
 
-    def mix(self, chunk: Tensor) -> Task:
+    def mix(self, chunk: Tensor, arrived: Tensor | None = None) -> Task:
         rows = chunk
-        for plan in self._plans:
+        for step, plan in enumerate(self._plans):
             stacked = rows.new_empty(plan.combine.shape[1], rows.shape[1])
             local, inbox = stacked[: len(rows)].copy_(rows), stacked[len(rows) :]
-            outbox = self._apply(plan.pack, local)
-            if self.transport == "subgroup":
-                inbox.copy_(outbox)
+            if step == 0 and arrived is not None:
+                inbox.copy_(arrived)
+            elif self.transport == "subgroup":
+                inbox.copy_(self._apply(plan.pack, local))
                 yield partial(
                     self.world.reduce, {group: inbox[span] for group, span in plan.reductions.items()}
                 )
             else:
-                sends = {peer: outbox[span] for peer, span in plan.sends.items()}
-                yield partial(
-                    self.world.exchange, sends, {p: inbox[span] for p, span in plan.receives.items()}
-                )
+                yield partial(self.world.exchange, *_by_peer(plan, self._apply(plan.pack, local), inbox))
             rows = self._apply(plan.combine, stacked)
         chunk.copy_(rows)
+
+
+def _by_peer(plan: Plan, outbox: Tensor, inbox: Tensor) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    sends = {peer: outbox[span] for peer, span in plan.sends.items()}
+    return sends, {peer: inbox[span] for peer, span in plan.receives.items()}
 
 
 class Sharded(Route):

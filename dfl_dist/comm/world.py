@@ -161,6 +161,21 @@ class World:
         with on_the_wire(self.rank):
             return self._transfer(dist.batch_isend_irecv(operations) if operations else ())
 
+    @contextmanager
+    def exchanging(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Iterator[None]:
+        """An exchange that flies while the body runs. The body must not communicate."""
+        with self.communicating():
+            transfer = self.exchange(sends, receives)
+        failure = None
+        try:
+            yield
+        except Exception as error:  # the peers can be told of it only once the transfer has ended
+            failure = error
+        with self._in_step():
+            transfer.wait()
+        if failure:
+            raise failure
+
     def form_groups(self, groups: Iterable[Members]) -> None:
         """Every rank calls this with the same groups in the same order, member or not."""
         for members in groups:

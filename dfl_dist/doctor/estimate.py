@@ -119,7 +119,7 @@ class Rehearsal:
 
     def __init__(self, problem: Problem, rank: RankState) -> None:
         self._algorithm, self._training = problem.algorithm, _SampledTraining(rank)
-        self._rank = replace(rank, engines=cast(Any, self._training))
+        self._rank = replace(rank, engines=cast(Any, self._training), overlaps_gossip=False)
         self._state = self._algorithm.init(Federation(Round(self._rank, 0)))
 
     def time(self) -> Finding:

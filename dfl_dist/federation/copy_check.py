@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils._pytree import tree_leaves
 
-from dfl_dist.federation.round import Round
 from dfl_dist.federation.state import State
+
+if TYPE_CHECKING:
+    from dfl_dist.federation.round import Round
 
 _Result = TypeVar("_Result")
 
@@ -22,7 +24,7 @@ class CopyCheck:
         self._warn, self._is_done = warn, False
 
     @contextmanager
-    def watching(self, current: Round, state: State) -> Iterator[None]:
+    def watching(self, current: "Round", state: State) -> Iterator[None]:
         if self._is_done or not current.is_checked:
             yield
             return

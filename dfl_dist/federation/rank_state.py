@@ -39,6 +39,7 @@ class RankState:
     shares_buffers: bool = True  # they follow the models after each round, and are not left to each client
     # By held-out set, the stored outputs of the model's frozen first part, if the network takes those.
     held_out_inputs: dict[str, Tensor] = field(default_factory=dict)
+    overlaps_gossip: bool = True  # False for an engine that communicates while it trains
 
     @property
     def clients(self) -> range:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -12,16 +12,24 @@ from torch import Tensor
 
 from dfl_dist.config.keys import BUILT_IN
 from dfl_dist.errors import InputError
+from dfl_dist.federation.copy_check import unwatched
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.federation.sending import Sender
 from dfl_dist.federation.state import State
+from dfl_dist.local.arithmetic import tensor_float
+from dfl_dist.local.engine import Engine
 from dfl_dist.local.schedule import Sampling
+from dfl_dist.local.work_space import TrainingCall
 from dfl_dist.messages.messenger import NothingArrived
 from dfl_dist.randomness import generator
 from dfl_dist.topology import present_clients
 
 log = logging.getLogger(__name__)
 _ROUNDING = 1e-6  # hosts of two kinds may round one computation differently
+
+
+class Diverged(Exception):
+    """A loss or a model is no longer finite. It is raised on every rank at once."""
 
 
 def read_only_error(name: str) -> InputError:
@@ -75,6 +83,23 @@ class Round:
         if self.is_watched:
             self.unread += [(verb, tensor) for tensor in tensors]
 
+    def train(self, call: TrainingCall, by: Callable[[Engine], Tensor]) -> None:
+        """Have the right engine carry out a call, and count its losses and gradients."""
+        rank, rows = self.rank, np.asarray(call.rows, dtype=int)
+        with rank.stopwatch.phase("local training"), tensor_float(rank.config.precision == "tf32"):
+            losses = unwatched(lambda: by(rank.engines.for_call(call))).double().cpu().numpy()
+        losses = np.where(rank.honest[rank.block][rows], losses, 0)  # an attacker's ends no run
+        with rank.stopwatch.phase("waiting for other ranks"):
+            (total,) = rank.world.all_reduce_sum([losses.sum()])
+        if not math.isfinite(total):
+            failed = rank.block.start + rows[~np.isfinite(losses)]
+            first = -rank.world.all_reduce_max([-failed.min(initial=rank.config.clients)])[0]
+            raise Diverged(f"the loss or the weights of client {int(first)} are no longer finite")
+        if honest := int((self.active & rank.honest).sum()):
+            self.losses.append(total / honest)
+        self.count_gradients(call.sampling, passes=2 if rank.config.rho else 1)
+        self.trainings += 1
+
     def count_gradients(self, sampling: Sampling, passes: int) -> None:
         self.gradient_evaluations += passes * int(
             sampling.samples_seen(self.rank.sample_counts[self.active]).sum()
@@ -86,6 +111,15 @@ class Round:
             raise InputError(f"algorithm: it calls {verb}, so its `ignores` must not hold topology.")
         self.matrices = self.matrices or self.rank.topology.matrices(self.number)
         return self.matrices
+
+    def matrices_for(self, weights: str) -> list[csr_array]:
+        """The matrices by which `fed.gossip` mixes."""
+        with self.rank.stopwatch.phase("mixing"):
+            matrices, topology = self.graph("gossip"), self.rank.topology
+            assert topology
+            if weights != "row":
+                return topology.reweighted(matrices, weights)
+            return topology.accelerated(self.number) if self.rank.config.chebyshev else matrices
 
     def require_agreement(self, call: str, numbers: Mapping[str, float] | None = None) -> None:
         """Refuse a user's algorithm unless all ranks have reached the same call, with the same numbers."""

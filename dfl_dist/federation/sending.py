@@ -28,6 +28,9 @@ class Sender:
         if models is not None:
             self._handed_out[id(models)] = Message(models, initial=rank.network.initial)
         self.client_bytes = 0
+        self.arrived: Tensor | None = (
+            None  # for the next gossip, if its first step has travelled during training
+        )
 
     def note_split(self, whole: Tensor, parts: dict[str, Tensor]) -> None:
         """The parts of the clients' models start as the parts of the first model."""
@@ -71,7 +74,8 @@ class Sender:
         flat = [
             self._numbered(m, m.rows if m.rows[0].is_contiguous() else m.rows.contiguous()) for m in messages
         ]
-        for matrix, size in zip(matrices, self._messenger.gossip(flat, matrices), strict=True):
+        sizes, self.arrived = self._messenger.gossip(flat, matrices, self.arrived), None
+        for matrix, size in zip(matrices, sizes, strict=True):
             self._count(matrix, size if message_bytes is None or self._rules.compressor else message_bytes)
         for message, (mixed, _) in zip(messages, flat, strict=True):
             if not message.rows[0].is_contiguous():

@@ -12,10 +12,14 @@ from torch import Tensor
 
 from dfl_dist.errors import InputError
 from dfl_dist.federation.copy_check import unwatched
+from dfl_dist.federation.overlap import train_while_sending
 from dfl_dist.federation.rates import learning_rate
+from dfl_dist.federation.round import Diverged as Diverged
 from dfl_dist.federation.round import Round, read_only_error
+from dfl_dist.federation.rows import Rows
 from dfl_dist.federation.scalars import users_scalar
-from dfl_dist.local.arithmetic import empty_rows, tensor_float
+from dfl_dist.local.arithmetic import empty_rows
+from dfl_dist.local.engine import Engine
 from dfl_dist.local.optimizers import count_each_weight
 from dfl_dist.local.registry import ENGINES
 from dfl_dist.local.step import StepSettings
@@ -23,10 +27,6 @@ from dfl_dist.local.work_space import Carried, Hooks, TrainingCall
 from dfl_dist.messages.message import Message
 from dfl_dist.messages.reading import Inbox
 from dfl_dist.randomness import generator
-
-
-class Diverged(Exception):
-    """A loss or a model is no longer finite. It is raised on every rank at once."""
 
 
 class Federation:
@@ -41,7 +41,9 @@ class Federation:
         rank, round = current.rank, current.number
         self._rank, self._current = rank, current
         self._sampling = replace(rank.work.sampling, round=round)
-        self._rows: list[int] = np.flatnonzero(current.active[rank.block]).tolist()
+        self._rows = Rows(
+            rank.clients, np.flatnonzero(current.active[rank.block]).tolist(), len(rank.network.initial)
+        )
         counts = rank.sample_counts[rank.block]
 
         self.config: Any = rank.config.public  # every key as used; no type can list those of users' parts
@@ -137,51 +139,71 @@ class Federation:
         if epochs is not None and epochs < 1:
             raise InputError(f"algorithm: train needs epochs of at least 1, not {epochs}.")
         current.require_agreement(f"train({', '.join([f'epochs={epochs}', *hooks.functions()])})")
-        sampling = replace(self._sampling, stream=f"/{current.trainings}" if current.trainings else "")
-        sampling = sampling if epochs is None else replace(sampling, local_epochs=epochs, local_steps=None)
-        starts = self._models(x)
+        starts = self._rows.models(x)
         z = empty_rows(x, len(starts)) if x.dim() == 1 else x
-        carried = {name: self._active_rows(rows, f"carry[{name!r}]") for name, rows in (carry or {}).items()}
+        carried = {
+            name: self._rows.of_active(rows, f"carry[{name!r}]") for name, rows in (carry or {}).items()
+        }
         vectors = {"correction": correction, "mask": mask, "direction_sum": direction_sum}
-        terms = {name: self._term(name, value) for name, value in vectors.items() if value is not None}
+        terms = {name: self._rows.term(name, value) for name, value in vectors.items() if value is not None}
         if step_scale is not None:
             if not (isinstance(step_scale, Tensor) and step_scale.dim() == 1):
                 raise InputError("algorithm: step_scale must be a vector with one number for each client.")
-            terms["step_scale"] = self._active_rows(step_scale[:, None], "step_scale")
+            terms["step_scale"] = self._rows.of_active(step_scale[:, None], "step_scale")
         if pull:
-            terms["anchor"] = starts if anchor is None else self._term("anchor", anchor)
+            terms["anchor"] = starts if anchor is None else self._rows.term("anchor", anchor)
         changed = {"x": z} | {f"carry[{name!r}]": rows for name, rows in (carry or {}).items()}
         changed |= {} if direction_sum is None else {"direction_sum": direction_sum}
         expanded = {
             name: rows._version for name, rows in changed.items() if len(rows) > 1 and not rows.stride(0)
         }
-        results = self._active_rows(z, "x")
-        call = TrainingCall(
-            self._rows, starts, results, rank.buffers, sampling, self.lr, hooks, carried, terms, pull
+        call = replace(
+            self._call(starts, self._rows.of_active(z, "x")),
+            hooks=hooks,
+            carry=carried,
+            terms=terms,
+            pull=pull,
         )
-        call = replace(call, optimizer_state=rank.optimizer_state)
+        if epochs is not None:
+            call = replace(call, sampling=replace(call.sampling, local_epochs=epochs, local_steps=None))
         if only is not None:
             count_each_weight(rank.optimizer_state, len(self.initial))
-        with rank.stopwatch.phase("local training"), tensor_float(rank.config.precision == "tf32"):
-            losses = unwatched(lambda: rank.engines.for_call(call).train(call)).double().cpu().numpy()
+        current.train(call, lambda engine: engine.train(call))
         if written := [name for name, version in expanded.items() if changed[name]._version != version]:
             raise InputError(
                 f"algorithm: train changes {written[0]}, whose rows share their memory. "
                 "Make it with fed.for_each_client, not with expand."
             )
-        losses = np.where(rank.honest[rank.block][self._rows], losses, 0)  # an attacker's ends no run
-        with rank.stopwatch.phase("waiting for other ranks"):
-            (total,) = rank.world.all_reduce_sum([losses.sum()])
-        if not math.isfinite(total):
-            failed = [self.clients[self._rows[place]] for place in np.flatnonzero(~np.isfinite(losses))]
-            first = -rank.world.all_reduce_max([-min(failed, default=rank.config.clients)])[0]
-            raise Diverged(f"the loss or the weights of client {int(first)} are no longer finite")
-        if honest := int((current.active & rank.honest).sum()):
-            current.losses.append(total / honest)
-        current.count_gradients(sampling, passes=2 if rank.config.rho else 1)
-        current.trainings += 1
         current.note_result("train", [z])
         return z
+
+    def train_and_gossip(self, x: Tensor) -> None:
+        """The same as `train(x)` and then `gossip(x)`, but rows travel to other ranks while clients still train."""
+        rank, current, rows = self._rank, self._current, self._rows.models(x)
+        self._rows.require_mixable(x)
+        matrices = current.matrices_for("row")
+        current.require_agreement(f"train_and_gossip({x.dtype})")
+        call = self._call(rows, rows)
+
+        def train(engine: Engine) -> Tensor:
+            losses, current.sender.arrived = train_while_sending(rank, engine, call, x, matrices)
+            return losses
+
+        current.train(call, train)
+        self.gossip(x)
+
+    def _call(self, starts: Sequence[Tensor], results: Sequence[Tensor]) -> TrainingCall:
+        rank, trainings = self._rank, self._current.trainings
+        sampling = replace(self._sampling, stream=f"/{trainings}" if trainings else "")
+        return TrainingCall(
+            self._rows.active,
+            starts,
+            results,
+            rank.buffers,
+            sampling,
+            self.lr,
+            optimizer_state=rank.optimizer_state,
+        )
 
     def gradients(self, x: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each active client's row number, with the plain gradient of one fresh batch at its model."""
@@ -191,7 +213,7 @@ class Federation:
         engine = ENGINES["eager"](replace(rank.work, settings=StepSettings()))
         untouched = {kind: rows.clone() for kind, rows in rank.buffers.items()}
         hooks = Hooks(update=lambda y, d, lr, carried: d)
-        for row, model in zip(self._rows, self._models(x), strict=True):
+        for row, model in zip(self._rows.active, self._rows.models(x), strict=True):
             result = torch.empty_like(model)
             engine.train(TrainingCall([row], [model], [result], untouched, sampling, self.lr, hooks))
             yield row, result
@@ -210,33 +232,17 @@ class Federation:
         read it, as push-sum needs. With "sum" each adds up its own and its neighbours' values.
         `message_bytes`: what one message would take in a real network, if not a row of each tensor.
         """
-        rank, current = self._rank, self._current
-        with rank.stopwatch.phase("mixing"):
-            matrices = current.graph("gossip")
+        current = self._current
         if weights not in ("row", "column", "sum"):
             raise InputError(f'algorithm: gossip takes weights="row", "column" or "sum", not {weights!r}.')
-        messages = list(map(current.sender.message, tensors))
-        for tensor in (rows := [message.rows for message in messages]):
-            if not (tensor.is_floating_point() and tensor.shape[:1] == (len(self.clients),)):
-                raise InputError(
-                    f"algorithm: gossip takes float tensors with a row for each of the {len(self.clients)} "
-                    f"clients, but got {tensor.dtype} of shape {tuple(tensor.shape)}."
-                )
-            if len(tensor) > 1 and not tensor.stride(0):
-                raise InputError(
-                    "algorithm: gossip mixes in place, but got a tensor whose rows share their memory. "
-                    "Make it with fed.for_each_client, not with expand."
-                )
+        matrices, messages = current.matrices_for(weights), list(map(current.sender.message, tensors))
+        for message in messages:
+            self._rows.require_mixable(message.rows)
         described = ", ".join(map(_describe, messages))
         current.require_agreement(f"gossip({described}, {weights=}, message_bytes={message_bytes})")
-        with rank.stopwatch.phase("mixing"):
-            assert rank.topology
-            if weights != "row":
-                matrices = rank.topology.reweighted(matrices, weights)
-            elif rank.config.chebyshev:
-                matrices = rank.topology.accelerated(self.round)
+        with self._rank.stopwatch.phase("mixing"):
             unwatched(lambda: current.sender.gossip(messages, matrices, weights, message_bytes))
-        current.note_result("gossip", rows)
+        current.note_result("gossip", [message.rows for message in messages])
 
     def exchange(self, *tensors: Tensor | Message, step: int = 0) -> Iterator[Inbox]:
         """Send each client's rows of these tensors, of any type, along the edges of one of the round's Q steps.
@@ -274,7 +280,7 @@ class Federation:
         is_measured = message_bytes == 0
         message = current.sender.message(tensor, is_sent=not is_measured)
         tensor = message.rows
-        clients = self._clients_of(tensor, "the tensor for mean")
+        clients = self._rows.clients_of(tensor, "the tensor for mean")
         shares = np.ones(len(tensor)) if weights is None else weights.double().cpu().numpy()
         if shares.shape != (len(tensor),):
             raise InputError(
@@ -294,7 +300,9 @@ class Federation:
             )
         if current.trainings and current.server_weights is None and tensor.dim() > 1 and not is_measured:
             current.server_weights = np.zeros(len(self.clients))
-            current.server_weights[slice(None) if len(shares) == len(self.clients) else self._rows] = shares
+            current.server_weights[slice(None) if len(shares) == len(self.clients) else self._rows.active] = (
+                shares
+            )
         with rank.stopwatch.phase("mixing"):
             floats = tensor if tensor.is_floating_point() else tensor.to(self.initial.dtype)
             if is_measured:
@@ -309,41 +317,11 @@ class Federation:
         numbers = users_scalar(name, value)
         if numbers.dim():
             self._current.require_agreement(f"log({name!r}, a number for each client)")
-            honest = self._rank.honest[self._clients_of(numbers, name)] if self.attacker_ids else None
+            honest = self._rank.honest[self._rows.clients_of(numbers, name)] if self.attacker_ids else None
             numbers = self._rank.mean(numbers.to(self.initial.device), honest)
         else:
             self._current.require_agreement(f"log({name!r})", {f"the scalar {name}": float(numbers)})
         self._current.scalars[name] = float(numbers)
-
-    def _term(self, name: str, value: Tensor) -> Sequence[Tensor]:
-        if not isinstance(value, Tensor):
-            raise InputError(f"algorithm: {name} must be a tensor, but is a {type(value).__name__}.")
-        if name == "direction_sum" and not (value.dim() == 2 and value.is_floating_point()):
-            raise InputError("algorithm: direction_sum must be a float tensor with a row for each client.")
-        # A single vector is copied, since it may be a row of x, which training changes.
-        return self._models(value.clone() if value.dim() == 1 else value, name)
-
-    def _models(self, x: Tensor, name: str = "x") -> Sequence[Tensor]:
-        if x.dim() not in (1, 2) or x.shape[-1] != len(self.initial):
-            raise InputError(
-                f"algorithm: a model has {len(self.initial)} entries, but {name} has shape {tuple(x.shape)}."
-            )
-        return [x] * len(self._rows) if x.dim() == 1 else self._active_rows(x, name)
-
-    def _clients_of(self, tensor: Tensor, name: str) -> np.ndarray:
-        self._active_rows(tensor, name)
-        clients = np.array(self.clients)
-        return clients if len(tensor) == len(clients) else clients[self._rows]
-
-    def _active_rows(self, tensor: Tensor, name: str) -> Sequence[Tensor]:
-        if tensor.shape[:1] == (len(self._rows),):
-            return tensor.unbind()
-        if tensor.shape[:1] == (len(self.clients),):
-            return [tensor[row] for row in self._rows]
-        raise InputError(
-            f"algorithm: {name} needs a row for each client, but has shape {tuple(tensor.shape)}. "
-            "For a shared tensor t that is only read, give t.expand(len(fed.clients), -1)."
-        )
 
 
 def _describe(message: Message) -> str:

@@ -45,8 +45,16 @@ class Messenger:
             self._stages.append(self.compression.encode)
         self.is_overwhelmed = False  # whether a robust rule has met more attackers than it can bear
 
-    def gossip(self, messages: Sequence[tuple[Message, Step]], matrices: Sequence[csr_array]) -> list[int]:
-        """Mix tensors of two axes in place. Returns the bytes that a client sends on a link in each step."""
+    def gossip(
+        self,
+        messages: Sequence[tuple[Message, Step]],
+        matrices: Sequence[csr_array],
+        arrived: Tensor | None = None,
+    ) -> list[int]:
+        """Mix tensors of two axes in place. Returns the bytes that a client sends on a link in each step.
+
+        `arrived` is for the mixer.
+        """
         sizes, linear = np.zeros(len(matrices), dtype=np.int64), []
         for message, step in messages:
             if not (self._stages_of(message) or self.rules.is_robust):
@@ -58,7 +66,7 @@ class Messenger:
                     sizes[number] += outbox.message_bytes
                     self._combine(outbox, matrix)
         if linear:
-            self._mixer.mix(linear, matrices)
+            self._mixer.mix(linear, matrices, arrived)
         return sizes.tolist()
 
     def serve(self, message: Message, step: Step, clients: np.ndarray, shares: np.ndarray) -> Tensor:

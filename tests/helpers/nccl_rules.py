@@ -14,7 +14,7 @@ class Recorder:
     def __init__(self, rank, size, live=False):
         self.rank, self.size, self.live = rank, size, live
         self.calls = []
-        self._unfinished = 0
+        self.in_flight = 0
 
     def __getattr__(self, name):
         assert name.startswith(("get_", "is_")), f"the recorder does not know {name}"
@@ -62,11 +62,11 @@ class Recorder:
         )
 
     def finish(self):
-        assert not self._unfinished, "a transfer was never waited for"
+        assert not self.in_flight, "a transfer was never waited for"
         return self.calls
 
     def _note(self, kind, members, what):
-        assert not self._unfinished, "two operations are in flight, and may run in either order"
+        assert not self.in_flight, "two operations are in flight, and may run in either order"
         members = tuple(range(self.size)) if members is None else members
         assert kind == "batch" or self.rank in members, "a rank calls a group that it is not in"
         self.calls.append((kind, members, what))
@@ -77,20 +77,23 @@ class Recorder:
         return tensor.numel(), str(tensor.dtype)
 
     def _handle(self, handles):
-        self._unfinished += 1
+        self.in_flight += 1
         waits = []
 
         def wait():
             assert not waits, "a handle is waited for twice"
             waits.append([handle.wait() for handle in handles])
-            self._unfinished -= 1
+            self.in_flight -= 1
 
         return SimpleNamespace(wait=wait)
 
 
 def replay(calls_by_rank):
     """Run all ranks' calls, each blocking until its partners make theirs. Returns a count of them by kind."""
-    queues = [deque((k, m, list(w) if k == "batch" else w) for k, m, w in calls) for calls in calls_by_rank]
+    queues = [  # calls that have travelled as JSON have lists for tuples
+        deque((k, tuple(m), list(map(tuple, w)) if k == "batch" else w) for k, m, w in calls)
+        for calls in calls_by_rank
+    ]
     while any(queues):
         progress = [_advance(rank, queues) for rank in range(len(queues))]
         assert any(progress), (

@@ -77,13 +77,7 @@ def recorded(function, *args):
         function(world, *args)
     finally:
         world_module.dist, mixer.CHUNK_BYTES["cpu"] = real, size
-    calls = [
-        [
-            (kind, tuple(members), [tuple(op) for op in what] if kind == "batch" else what)
-            for kind, members, what in own
-        ]
-        for own in world.gather(recorder.finish())
-    ]
+    calls = world.gather(recorder.finish())
     replay(calls)
     sends = [
         op[2] for own in calls for kind, _, ops in own if kind == "batch" for op in ops if op[0] == "send"
