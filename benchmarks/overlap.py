@@ -96,9 +96,10 @@ def on_a_rank(options: argparse.Namespace) -> None:
             handle.wait()
         return time.perf_counter() - start
 
-    (training, size), (overlapped, _) = a_round(InTurn), a_round("dfedsam")
-    rows = [("fast", seconds_to_swap(size), training, overlapped)]
+    (in_turn, size), (overlapped, _) = a_round(InTurn), a_round("dfedsam")
+    rows, training = [("fast", seconds_to_swap(size), in_turn, overlapped)], min(in_turn, overlapped)
     slow_down(size, training)
+    slow_down(size, training**2 / seconds_to_swap(size))  # headers and acknowledgements take their share
     rows.append(("slow", seconds_to_swap(size), a_round(InTurn)[0], a_round("dfedsam")[0]))
     if dist.get_rank() == 0:
         print(

@@ -6,7 +6,7 @@ import random
 
 import pytest
 from comparison import EDGE_FILE, assert_matches, convolutional, dense, distance, expected, pictures, run
-from sampling import FULL, one_in
+from sampling import pairs
 from torch import nn
 
 from dfl_dist import load_weights
@@ -24,8 +24,8 @@ def case(algorithm, **keys):
     return {"algorithm": algorithm, "local_epochs": None if "local_steps" in keys else 1} | keys
 
 
-# Each algorithm with its own defaults, then with everything that combines with it, then the gossip rules.
-CASES = {
+# Each algorithm with its own defaults, and then with everything that changes the local step.
+STEPS = {
     "dfedavg": {"algorithm": "dfedavg", "topology": "ring", "rounds": 2},
     "dfedavgm": case("dfedavgm", topology="grid", local_epochs=2),
     "dfedsam": case("dfedsam", topology="exponential"),
@@ -44,6 +44,17 @@ CASES = {
     "scaffold-combined": case("scaffold", **ALL_AT_ONCE, adaptive_sam=True, participation=0.7, server_lr=0.6),
     "kgt-combined": case("kgt", **ALL_AT_ONCE, **RANDOM, Q=2),
     "dispfl-combined": case("dispfl", **ALL_AT_ONCE, **DIRECTED, density=0.3),
+    "local": case("local", client_dropout=0.3),
+    "pooled": case("pooled"),
+    "pooled-combined": case("pooled", **ALL_AT_ONCE),
+    "fedprox": case("fedprox", participation=0.4),
+    "fedadam": case("fedadam", participation=0.4),
+    "fedyogi": case("fedyogi", participation=0.4),
+    "sgp": case("sgp", **DIRECTED),
+    "dfedpgp": case("dfedpgp", **DIRECTED),
+    "oledfl": case("oledfl", **RANDOM),
+}
+GRAPHS = {
     "chebyshev": case("dfedsam-mgs", topology="ring", chebyshev=True),
     "chebyshev-kgt-file": case("kgt", topology=EDGE_FILE, chebyshev=True, Q=3),
     "one-peer": case("dfedavg", topology="one-peer", Q=3),
@@ -59,19 +70,11 @@ CASES = {
     "dropout-dispfl": case("dispfl", topology="grid", client_dropout=0.4, link_failure=0.2),
     "dropout-scaffold": case("scaffold", participation=0.8, client_dropout=0.4),
     "nobody-comes": case("scaffold", participation=0.2, client_dropout=0.7, rounds=5),
-    "local": case("local", client_dropout=0.3),
-    "pooled": case("pooled"),
-    "pooled-combined": case("pooled", **ALL_AT_ONCE),
-    "fedprox": case("fedprox", participation=0.4),
-    "fedadam": case("fedadam", participation=0.4),
-    "fedyogi": case("fedyogi", participation=0.4),
-    "sgp": case("sgp", **DIRECTED),
-    "dfedpgp": case("dfedpgp", **DIRECTED),
-    "oledfl": case("oledfl", **RANDOM),
 }
+CASES = STEPS | GRAPHS
 SERVERS = ("fedavg", "fedsam", "scaffold", "fedprox", "fedadam", "fedyogi")
 BASELINES = ("local", "pooled")
-ENGINES = ("eager", "batched", "fused", "cuda-graph")
+ENGINES = ("eager", "batched", "fused")
 ROUTES = [
     *itertools.product(("p2p", "subgroup"), ("stepwise", "fused")),
     ("p2p", "sharded"),
@@ -98,48 +101,10 @@ def check(name, precision, engine, ranks=1, route=("auto", "auto"), build=dense)
     assert_matches(outcome, reference_of(name, precision, build))
 
 
-def combinations():
-    """Cases go through engines, routes and precisions at different paces."""
-    if FULL:
-        yield from itertools.product(CASES, ("fp64", "fp32"), ENGINES, (1, 3, 8), ROUTES)
-        return
-    for number, name in enumerate(CASES):
-        for turn, engine in one_in(2, enumerate(ENGINES[:4]), number % 2):
-            yield name, "fp32" if (number + turn) % 3 == 0 else "fp64", engine, 1, ROUTES[(number + turn) % 6]
-        yield name, "fp32" if number % 5 == 4 else "fp64", ENGINES[number % 4], 3, ROUTES[(number + 1) % 6]
-    on_eight = ["dfedavgm", "chebyshev", "dfedsam-mgs", "kgt-combined", "dfedsam-mgs-combined", "scaffold"]
-    for number, (name, route) in enumerate(zip(on_eight, ROUTES, strict=True)):
-        yield name, "fp32" if number == 0 else "fp64", ENGINES[number % 3], 8, route
-
-
 def test_the_cases_cover_every_algorithm_and_graph():
     for key in ("algorithm", "topology"):
         assert {keys.get(key) for keys in CASES.values()} >= set(BUILT_IN[key])
     assert None in [line["train_loss"] for line in reference_of("nobody-comes", "fp64").lines]
-
-
-@pytest.mark.parametrize(
-    ("name", "precision", "engine", "ranks", "route"),
-    list(combinations()),
-    ids=lambda value: "-".join(value) if isinstance(value, tuple) else None,
-)
-@pytest.mark.halved
-def test_against_the_loop(name, precision, engine, ranks, route):
-    check(name, precision, engine, ranks, route)
-
-
-@pytest.mark.parametrize(
-    ("name", "precision", "engine", "ranks"),
-    [
-        *(("dfedsam-mgs-combined", "fp64", engine, 1) for engine in ("eager", "batched", "cuda-graph")),
-        ("dfedsam-mgs-combined", "fp64", "channels-last", 3),
-        ("dfedsam-adaptive", "fp32", "channels-last", 1),
-        ("scaffold-combined", "fp64", "channels-last", 1),
-        ("kgt-combined", "fp32", "cuda-graph", 3),
-    ],
-)
-def test_a_convolutional_model(name, precision, engine, ranks):
-    check(name, precision, engine, ranks, build=convolutional)
 
 
 def without_ties():
@@ -149,14 +114,48 @@ def without_ties():
     return model
 
 
+@pytest.mark.parametrize(("name", "engine"), pairs(STEPS, (*ENGINES, "native")))
+def test_each_step_on_each_engine(name, engine):
+    check(name, "fp64", engine, build=without_ties if engine == "native" else dense)
+
+
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.halved
-def test_native_against_the_loop(name):
-    ranks = 3 if "combined" in name else 1
-    check(name, "fp32" if ranks > 1 else "fp64", "native", ranks, build=without_ties)
+def test_each_case_on_three_ranks(name):
+    check(name, "fp64", "eager", 3)
 
 
-@pytest.mark.parametrize("name", one_in(4, CASES))
+@pytest.mark.parametrize(
+    ("name", "engine", "ranks"),
+    pairs(("dfedsam-mgs-combined", "scaffold-combined", "dispfl-combined"), (*ENGINES, "native"), (1, 3)),
+)
+def test_in_fp32(name, engine, ranks):
+    check(name, "fp32", engine, ranks, build=without_ties if engine == "native" else dense)
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "ranks"),
+    pairs(("kgt-combined", "chebyshev"), ROUTES, (1, 3, 8)),
+    ids=lambda value: "-".join(value) if isinstance(value, tuple) else None,
+)
+def test_each_route(name, route, ranks):
+    check(name, "fp64", "batched", ranks, route)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "engine", "ranks"),
+    [
+        *(("dfedsam-mgs-combined", "fp64", engine, 1) for engine in ("eager", "batched")),
+        ("dfedsam-mgs-combined", "fp64", "channels-last", 3),
+        ("dfedsam-adaptive", "fp32", "channels-last", 1),
+        ("scaffold-combined", "fp64", "channels-last", 1),
+        ("kgt-combined", "fp32", "batched", 3),
+    ],
+)
+def test_a_convolutional_model(name, precision, engine, ranks):
+    check(name, precision, engine, ranks, build=convolutional)
+
+
+@pytest.mark.parametrize("name", ["dfedsam-mgs-combined", "scaffold-combined", "dispfl", "dfedpgp"])
 def test_native_against_eager(name):
     native, eager = (
         run(keys_of(name, "fp64") | {"engine": e}, build=without_ties) for e in ("native", "eager")

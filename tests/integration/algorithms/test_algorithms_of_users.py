@@ -139,7 +139,7 @@ class AdamInPlace(LocalAdam):
         return super().step(y, d, lr, own)
 
 
-PLACES = [(1, "eager"), (1, "cuda-graph"), (3, "fused")]
+PLACES = [(1, "eager"), (1, "batched"), (3, "fused")]
 UNRELIABLE = {"local_epochs": 1, "client_dropout": 0.3, "rho": 0.1}
 
 

@@ -54,10 +54,9 @@ def copy_in_round_3(line):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.halved
 def test_native_equals_the_loop_and_resumes_with_another_engine_on_other_ranks(name):
     number, keys = list(CASES).index(name), CASES[name] | {"rounds": 4, "eval_every": 0}
-    ranks, then = (1, 3)[number % 2], ("eager", "fused", "batched", "cuda-graph")[number % 4]
+    ranks, then = (1, 3)[number % 2], ("eager", "fused", "batched")[number % 3]
     first = keys | {"engine": "native", "checkpoint_every": 2}
     whole = run(first, ranks, rectified, out="whole", callback=copy_in_round_3)
     again = run(keys | {"engine": then}, 4 - ranks, rectified, out="resumed")

@@ -14,7 +14,6 @@ import small_runs
 import torch
 from comparison import EDGE_FILE, assert_matches, assert_same_run, batch_norm, dense, refusal, run
 from paths import ROOT
-from sampling import one_in
 from written_runs import markdown_tables
 
 import dfl_dist
@@ -71,13 +70,13 @@ def keys_of(case, **more):
     return keys, keys.pop("build", dense)
 
 
-@pytest.mark.parametrize(("case", "Q"), [(case, Q) for Q in (1, 3) for case in one_in(2, CASES, Q // 3)])
-def test_a_run_equals_the_plain_loop_on_one_and_three_ranks_and_across_a_resume(case, Q):
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_equals_the_plain_loop_on_one_and_three_ranks_and_across_a_resume(case):
     keys, build = keys_of(case)
-    keys |= {"Q": Q} if keys["algorithm"] != "fedavg" else {"seed": Q}
+    keys |= {} if keys["algorithm"] == "fedavg" else {"Q": 2}
     loop = plain_messages.LOOPS.get(keys["algorithm"], plain_messages.Gossip)
     wanted = comparison.expected(keys, build, loop=loop)
-    first, second = (1, 3) if Q == 1 else (3, 1)
+    first, second = (1, 3) if list(CASES).index(case) % 2 else (3, 1)
     run(keys | {"rounds": 1}, first, build, out="run")
     outcome = run(keys, second, build, out="run")
     assert "resuming after round 1" in Path("run/train.log").read_text()
@@ -329,11 +328,12 @@ def test_a_users_keys_of_these_names_stay_theirs():
         "sign",
         "median",
         "clipped, nan",
+        "8 bits, trimmed",
+        "mean",
         "mean, labels",
         "server, median",
     ],
 )
-@pytest.mark.halved
 def test_the_pretended_gpu_gives_the_cpus_result(case):
     keys = {
         name: value for name, value in CASES[case].items() if name not in ("build", "engine", "neighbors")
@@ -343,7 +343,7 @@ def test_the_pretended_gpu_gives_the_cpus_result(case):
         "topology": None if "server" in case else "ring",
         "clients": 5,
     }
-    ranks = 2 if case in ("sign", "median") else 1
+    ranks = 3 if case in ("sign", "median") else 1
     gpu_runs.assert_like_cpu(ranks=ranks, devices=("cpu", "cuda"), **keys)
 
 
