@@ -19,10 +19,10 @@ import torch
 
 from benchmarks.peers.models import ODD_CHANNELS
 from dfl_dist import Config
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.data.sources.loading import DataSettings, load_dataset
 from dfl_dist.store.folder import read_metrics, read_summary
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import plan_run
 
 ROOT = Path(__file__).resolve().parent.parent
 # What dfl_dist sets for itself, as glibc's environment variables, so that a peer can have it too.
@@ -117,22 +117,22 @@ def peer(
 
 def export_job(keys: Mapping[str, Any], folder: Path) -> Path:
     """Write our partition, first weights and graphs, so that a peer does the very same job."""
-    problem = Problem(Config(**keys))
-    data, order = problem.dataset, np.concatenate(problem.split.train)
-    rounds = range(1, problem.config.rounds + 1) if problem.topology else ()
+    plan = plan_run(Config(**keys))
+    data, order = plan.data.dataset, np.concatenate(plan.data.split.train)
+    rounds = range(1, plan.config.rounds + 1) if plan.topology else ()
     np.savez(
         folder / "job.npz",
         x=data.train.x[order],
         y=data.train.y[order],
-        sizes=problem.sample_counts,
+        sizes=plan.data.sizes,
         x_test=data.test.x,
         y_test=data.test.y,
         mean=data.mean,
         std=data.std,
-        weights=torch.nn.utils.parameters_to_vector(problem.model.parameters()).detach(),
-        graphs=[problem.topology.matrices(round)[0].toarray() for round in rounds],
+        weights=torch.nn.utils.parameters_to_vector(plan.model.module.parameters()).detach(),
+        graphs=[plan.topology.matrices(round)[0].toarray() for round in rounds],
     )
-    (folder / "keys.json").write_text(json.dumps(problem.config.public.to_dict()), encoding="utf-8")
+    (folder / "keys.json").write_text(json.dumps(plan.config.to_dict()), encoding="utf-8")
     return folder
 
 

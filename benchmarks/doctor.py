@@ -16,8 +16,8 @@ from dfl_dist.comm.join import join
 from dfl_dist.doctor.estimate import Rehearsal
 from dfl_dist.local.arithmetic import keep_freed_memory, tensor_float
 from dfl_dist.local.threads import Threads
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 # The first two are too long to be played whole, so their steps are sampled. The third is mostly mixing.
 JOBS = {
@@ -39,8 +39,8 @@ def images():
 def estimated(config, data, world):
     with torch.no_grad(), tensor_float(False), Threads().managing_torch() as threads:
         keep_freed_memory()
-        problem = Problem(config, dataset=data)
-        return Rehearsal(problem, set_up_rank(problem, world, threads)).time().figures["round_seconds"]
+        plan = plan_run(config, dataset=data)
+        return Rehearsal(plan, set_up_rank(plan, world, threads)).time().figures["round_seconds"]
 
 
 def measured(config, data, world):

@@ -19,8 +19,8 @@ from dfl_dist.federation.round import Round
 from dfl_dist.federation.verbs import Federation
 from dfl_dist.local.arithmetic import keep_freed_memory
 from dfl_dist.local.threads import Threads
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 EPOCH = "an epoch of SAM on `eager`"
 RULES = {
@@ -46,9 +46,9 @@ def measure(name: str, clients: int, repeats: int) -> tuple[float, float]:
         "engine": "eager",
         "device": "cpu",
     }
-    problem = Problem(Config(**keys, local_epochs=1, **RULES.get(name, {})), dataset=data)
+    plan = plan_run(Config(**keys, local_epochs=1, **RULES.get(name, {})), dataset=data)
     with Threads().managing_torch() as threads, torch.no_grad():
-        rank = set_up_rank(problem, World(torch.device("cpu")), threads)
+        rank = set_up_rank(plan, World(torch.device("cpu")), threads)
         keep_freed_memory()
         Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
         before, seconds = psutil.Process().memory_info().rss, []
@@ -58,7 +58,7 @@ def measure(name: str, clients: int, repeats: int) -> tuple[float, float]:
             (fed.train if name == EPOCH else fed.gossip)(x)
             seconds.append(time.perf_counter() - start)
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    return min(seconds), (peak - before) / (x.nbytes * (1 + problem.messages.models_kept))
+    return min(seconds), (peak - before) / (x.nbytes * (1 + plan.messages.models_kept))
 
 
 def main() -> None:

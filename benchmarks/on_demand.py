@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import dfl_dist
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.data.sources.loading import DataSettings, load_dataset
 
 # The model, the engine, and the shape and share of the samples. Cheap steps show the cost of reading the most.

@@ -18,8 +18,8 @@ from dfl_dist.local.arithmetic import keep_freed_memory
 from dfl_dist.local.chain import Chain
 from dfl_dist.local.layout import Layout
 from dfl_dist.local.native.compiler import load_library
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 
 def peak_flops() -> float:
@@ -53,7 +53,7 @@ def main() -> None:
     for options.model in ("mlp", "cnn", "lenet", "odd"):
         with tempfile.TemporaryDirectory() as folder:
             keys = contest.job_keys(options, Path(folder), **contest.FEDAVG, engine="native")
-            rank = set_up_rank(Problem(Config(**keys)), World(torch.device("cpu")))
+            rank = set_up_rank(plan_run(Config(**keys)), World(torch.device("cpu")))
         x, peaks, seconds = rank.network.initial.repeat(options.clients, 1), [], []
         for round in range(1, options.rounds + 1):
             peaks.append(peak_flops())

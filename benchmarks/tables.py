@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from dfl_dist.config import Config
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.data.sources.loading import DataSettings, load_dataset
 
 KEYS = {"target_column": "outcome", "client_column": "site", "model": "linear"}

@@ -7,7 +7,7 @@ from dfl_dist import Config
 from dfl_dist.comm.join import join
 from dfl_dist.comm.mixer import Mixer
 from dfl_dist.comm.placement import Placement
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.topology import GraphSettings, Topology
 
 CLIENTS = 100

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from dfl_dist.store.weights import load_weights
     from dfl_dist.training.run import Interrupted, Result, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Algorithm", "Config", "Federation", "InputError", "Interrupted", "Result", "RunError", "State"]
 __all__ += ["Message", "load_model", "load_weights", "train"]
 
 # Imported on first use, so that --help, sweeps and reports do not wait for torch.
 _HOMES = {
     "algorithms.base": ["Algorithm", "State"],
-    "analysis.using.loading": ["load_model"],
+    "analysis.stored_run": ["load_model"],
     "config": ["Config"],
     "federation.verbs": ["Federation"],
     "messages.message": ["Message"],

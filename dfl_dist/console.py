@@ -108,3 +108,14 @@ def show_error(error: BaseException) -> int:
     if not (terminal and terminal.muted) or getattr(error, "private", False):
         _errors.print(f"error: {error}", style="red")
     return EXIT_CODES["bad input" if isinstance(error, InputError) else "failed"]
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For repeating what a run has done, which has given its warnings already."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

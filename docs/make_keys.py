@@ -21,8 +21,9 @@ file that `--config` names.
 - Letter case is ignored in built-in keys and their named values, and you can write `-` for `_`.
 - `--augment`, `--augment=True` and `--augment=false` all work, as do `--clip_norm=None` and `--lr=1e-05`.
 - Paths are relative to the working directory, also in a YAML file.
-- Your own algorithm, model, data, loss or rule can [add keys](extending.md#own-keys). torchrun may mistake a flag
-  such as `--m` or `--log` for one of its own options. To prevent that, write `torchrun ... -m -- dfl_dist train`.
+- Your own algorithm, model, data, loss or rule can [add keys](extending.md#own-keys), which can always be written
+  with the part's name, as in `--algorithm.mu=0.1`.
+- torchrun may mistake a flag such as `--m` or `--log` for one of its own options. To prevent that, write `torchrun ... -m -- dfl_dist train`.
 
 You may change a key marked † when you [resume a run](runs.md#resuming). The other keys determine the result.
 """

@@ -5,10 +5,7 @@ from typing import Any
 
 from dfl_dist.algorithms.base import Algorithm
 from dfl_dist.config import Config, plugins
-from dfl_dist.config.config import declared_keys
-from dfl_dist.config.identity import later_defaults
-from dfl_dist.config.keys import ALGORITHM_DEFAULTS, Keys
-from dfl_dist.config.resolved import ResolvedConfig
+from dfl_dist.config.keys import ALGORITHM_DEFAULTS, ALGORITHMS, DEFAULT_LR, Keys
 from dfl_dist.errors import InputError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -31,18 +28,18 @@ def ignored_keys(config: Config) -> frozenset[str]:
     """The keys that the run's algorithm has no use for."""
     algorithm = algorithm_class(config.algorithm)
     ignores = frozenset([algorithm.ignores] if isinstance(algorithm.ignores, str) else algorithm.ignores)
-    if unknown := ignores - {*Keys.model_fields, *(config.model_extra or ())}:
+    if unknown := ignores - {*Keys.model_fields, *config.keys_of("algorithm")}:
         name = min(unknown)
         raise InputError(
             f"algorithm: `ignores` names {name}, which is no key.{did_you_mean(name, Keys.model_fields)}"
         )
-    return ignores - {*algorithm.defaults, *(config.model_extra or ())}
+    return ignores - {*algorithm.defaults, *config.keys_of("algorithm")}
 
 
 def algorithm_defaults(config: Config) -> dict[str, Any]:
     """The values of the keys that are left to the algorithm. That of momentum depends on the optimizer too."""
     defaults = {**ALGORITHM_DEFAULTS, **algorithm_class(config.algorithm).defaults}
-    optimizer = "sgd" if "optimizer" in ignored_keys(config) else ResolvedConfig.of(config).optimizer
+    optimizer = "sgd" if "optimizer" in ignored_keys(config) else config.optimizer
     if optimizer == "nesterov":
         return defaults | {"momentum": defaults["momentum"] or _NESTEROV_MOMENTUM}
     return defaults | {"momentum": 0.0} if optimizer in _ADAMS else defaults
@@ -51,13 +48,20 @@ def algorithm_defaults(config: Config) -> dict[str, Any]:
 def resolve(config: Config) -> Config:
     """Fill in the keys that are left to the algorithm, and reset, with a warning, those that cannot apply."""
     defaults = algorithm_defaults(config)
-    values = {name: value for name, value in defaults.items() if vars(config).get(name, False) is None}
+    values = {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    if config.algorithm in ALGORITHMS:
+        own = plugins.built_in_keys(config.algorithm)
+        values |= {f"algorithm.{name}": key.default for name, key in own.items()} | config.part_keys()
     for name in sorted(ignored_keys(config)):
         unset = Keys.model_fields[name].default
         if getattr(config, name) != unset:
             log.warning("%s=%s has no effect on %s", name, getattr(config, name), config.algorithm)
         values[name] = defaults.get(name, unset)
-    resolved = config.replace(**values)
+    if not algorithm_class(config.algorithm).has_mean_model:
+        values["keep"] = (
+            "checkpoint"  # the clients' own models are its result, and only a checkpoint has them
+        )
+    resolved = config.updated(values)
     if config.local_steps is not None and config.local_epochs is not None:
         log.warning("local_epochs=%s has no effect, because local_steps replaces it", config.local_epochs)
     if config.adaptive_sam and not resolved.rho:
@@ -71,9 +75,9 @@ def resolve(config: Config) -> Config:
     return _resolve_optimizer(resolved)
 
 
-def _resolve_optimizer(config: Config) -> Config:
+def _resolve_optimizer(keys: Config) -> Config:
     """Refuse keys of the optimizer and the schedule that have no meaning, and reset those without effect."""
-    keys, unset = ResolvedConfig.of(config), Keys(momentum=0)
+    unset = Keys(momentum=0)
     if keys.warmup_rounds > keys.rounds:
         raise InputError(
             f"warmup_rounds={keys.warmup_rounds} is more than rounds={keys.rounds}, so the rate would never "
@@ -82,8 +86,10 @@ def _resolve_optimizer(config: Config) -> Config:
     if keys.optimizer == "nesterov" and not keys.momentum:
         raise InputError("optimizer=nesterov needs a momentum above 0. Set momentum, or use optimizer=sgd.")
     is_adam, optimizer = keys.optimizer in _ADAMS, f"optimizer={keys.optimizer}"
-    if is_adam and keys.lr == unset.lr:
-        log.warning("lr=%g is SGD's default, and is usually too large for %s. Try 0.001", keys.lr, optimizer)
+    if is_adam and keys.lr in (None, DEFAULT_LR):
+        log.warning(
+            "lr=%g is SGD's default, and is usually too large for %s. Try 0.001", DEFAULT_LR, optimizer
+        )
     idle = dict.fromkeys(["momentum"] if is_adam else ["betas", "adam_eps"], optimizer)
     if not (is_adam or keys.momentum):
         idle["keep_optimizer_state"] = f"{optimizer} without momentum, which has no state"
@@ -92,15 +98,9 @@ def _resolve_optimizer(config: Config) -> Config:
     resets = {name: getattr(unset, name) for name in idle if getattr(keys, name) != getattr(unset, name)}
     for name in resets:
         log.warning("%s=%s has no effect under %s", name, getattr(keys, name), idle[name])
-    return config.replace(**resets) if resets else config
+    return keys.updated(resets) if resets else keys
 
 
 def build(config: Config) -> Algorithm:
-    """The run's algorithm, with its own keys. It warns where a user's part has taken a built-in key's name."""
-    keys, later = config.to_dict(), {name.lower() for name in later_defaults(config.algorithm)}
-    declared = declared_keys(keys)
-    for name, key in declared.items():
-        if name.lower() in later and plugins.is_reference(keys[key.part]):
-            log.warning("%s is a key of your own %s, and does not set the built-in one", name, key.part)
-    names = [name for name, key in declared.items() if key.part == "algorithm" and name in keys]
-    return plugins.bind("algorithm", config.algorithm, {name: keys[name] for name in names})()
+    """The run's algorithm, with its own keys."""
+    return plugins.bind("algorithm", config.algorithm, config.keys_of("algorithm"))()

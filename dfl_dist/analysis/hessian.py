@@ -7,45 +7,45 @@ from matplotlib.figure import Figure
 
 from dfl_dist.analysis import curvature
 from dfl_dist.analysis.output import counting, save_figure, save_numbers, show
-from dfl_dist.analysis.stored_run import StoredRun
+from dfl_dist.analysis.surface import LossSurface
 from dfl_dist.report.drawing import COLOURS, grid
 
 _DENSITY_STARTS = 2
 
 
-def measure_hessian(run: StoredRun, count: int, probes: int, steps: int) -> dict[str, str]:
+def measure_hessian(surface: LossSurface, count: int, probes: int, steps: int) -> dict[str, str]:
     """Writes hessian.json, with `count` top eigenvalues, and its picture. Returns the run's row of a table."""
-    samples, size = run.train_samples(), run.surface.size
-    show("Hessian", f"of {size:,} weights on {len(samples.y):,} samples, after round {run.round}")
-    numbers: dict[str, Any] = {"round": run.round, "samples": len(samples.y), "parameters": size}
+    samples, size = surface.train_samples(), surface.size
+    show("Hessian", f"of {size:,} weights on {len(samples.y):,} samples, after round {surface.round}")
+    numbers: dict[str, Any] = {"round": surface.round, "samples": len(samples.y), "parameters": size}
 
     with counting("Hessian-vector products") as advance:
 
         def product(vector: np.ndarray) -> np.ndarray:
             advance()
-            return run.surface.hessian_product(samples, vector)
+            return surface.hessian_product(samples, vector)
 
-        top = curvature.top_eigenvalues(product, size, count, run.rng("eigenvalues"))
+        top = curvature.top_eigenvalues(product, size, count, surface.rng("eigenvalues"))
         numbers |= {"top_eigenvalue": top[0], "top_eigenvalues": top}
         show("top eigenvalue" + "s" * (len(top) > 1), ", ".join(f"{value:.4g}" for value in top))
         numbers |= {"trace": None, "trace_standard_error": None, "density": None}
         if probes:
-            trace, error = curvature.trace(product, size, probes, run.rng("trace"))
+            trace, error = curvature.trace(product, size, probes, surface.rng("trace"))
             numbers |= {"trace": trace, "trace_standard_error": error}
             show("trace", f"{trace:.4g} ± {error:.2g} (standard error)")
         if steps:
             nodes, weights = curvature.spectral_density(
-                product, size, steps, _DENSITY_STARTS, run.rng("density")
+                product, size, steps, _DENSITY_STARTS, surface.rng("density")
             )
             numbers["density"] = {"nodes": nodes.tolist(), "weights": weights.tolist()}
 
-    save_numbers(run.folder / "hessian.json", numbers)
+    save_numbers(surface.folder / "hessian.json", numbers)
     if steps:
-        save_figure(run.folder / "hessian", lambda: _draw(nodes, weights, top, size))
+        save_figure(surface.folder / "hessian", lambda: _draw(nodes, weights, top, size))
     else:  # an earlier picture would not match the new numbers
         for suffix in ("png", "pdf"):
-            (run.folder / f"hessian.{suffix}").unlink(missing_ok=True)
-    row = {"round": str(run.round), "top eigenvalue": f"{top[0]:.4g}"}
+            (surface.folder / f"hessian.{suffix}").unlink(missing_ok=True)
+    row = {"round": str(surface.round), "top eigenvalue": f"{top[0]:.4g}"}
     return row | ({"trace": f"{trace:.4g} ± {error:.2g}"} if probes else {})
 
 

@@ -10,22 +10,22 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from dfl_dist.analysis.output import counting, save_figure, save_numbers, show
-from dfl_dist.analysis.stored_run import StoredRun
+from dfl_dist.analysis.surface import LossSurface
 from dfl_dist.data.dataset import Samples
 from dfl_dist.report.drawing import COLOURS, grid
 from dfl_dist.report.metrics import MEASURES
 
 
-def measure_landscape(run: StoredRun, points: int, radius: float) -> None:
+def measure_landscape(surface: LossSurface, points: int, radius: float) -> None:
     """Writes landscape.json and its picture to the run's folder. `points` is odd."""
-    train, test = run.train_samples(), run.test_samples()
-    half, task = points // 2, run.surface.task
+    train, test = surface.train_samples(), surface.test_samples()
+    half, task = points // 2, surface.task
     offsets = (np.arange(-half, half + 1) / half * radius).tolist()
     samples = f"{len(train.y):,} training and {len(test.y):,} test samples"
-    show("landscape", f"on {samples}, after round {run.round}")
+    show("landscape", f"on {samples}, after round {surface.round}")
 
     with counting("points", points * (points + 1)) as advance:
-        at = _plane(run, advance)
+        at = _plane(surface, advance)
         plane = np.array([[at(train, first, second) for first in offsets] for second in offsets])
         lines = {"train": plane[half], "test": np.array([at(test, first, 0) for first in offsets])}
 
@@ -36,10 +36,10 @@ def measure_landscape(run: StoredRun, points: int, radius: float) -> None:
         for name, values in lines.items()
         for column, measure in enumerate(("loss", task.headline))
     }
-    numbers = {"round": run.round, "samples": len(train.y), "offsets": offsets, "line": line}
+    numbers = {"round": surface.round, "samples": len(train.y), "offsets": offsets, "line": line}
     numbers |= {"task": task.name, "headline": task.headline}
-    save_numbers(run.folder / "landscape.json", numbers | {"plane": {"train_loss": _with_nulls(losses)}})
-    save_figure(run.folder / "landscape", lambda: _draw(offsets, lines, losses, task.headline))
+    save_numbers(surface.folder / "landscape.json", numbers | {"plane": {"train_loss": _with_nulls(losses)}})
+    save_figure(surface.folder / "landscape", lambda: _draw(offsets, lines, losses, task.headline))
 
 
 def direction(weights: Sequence[Tensor], rng: np.random.Generator) -> list[Tensor]:
@@ -58,9 +58,9 @@ def direction(weights: Sequence[Tensor], rng: np.random.Generator) -> list[Tenso
 
 
 def _plane(
-    run: StoredRun, advance: Callable[[], None]
+    surface: LossSurface, advance: Callable[[], None]
 ) -> Callable[[Samples, float, float], tuple[float, float]]:
-    weights, rng = run.surface.weights, run.rng("landscape")
+    weights, rng = surface.weights, surface.rng("landscape")
     centre = [weight.detach().clone() for weight in weights]
     across, up = direction(weights, rng), direction(weights, rng)
 
@@ -69,7 +69,7 @@ def _plane(
         for weight, start, one, other in zip(weights, centre, across, up, strict=True):
             weight.copy_(start).add_(one, alpha=first).add_(other, alpha=second)
         advance()
-        return run.surface.evaluate(samples)
+        return surface.evaluate(samples)
 
     return at
 

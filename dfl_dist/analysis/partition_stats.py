@@ -5,11 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from dfl_dist.algorithms import ignored_keys
 from dfl_dist.config import Config
 from dfl_dist.config.keys import ALPHA_PARTITIONS, BUILT_IN, FROM_PYTHON
+from dfl_dist.data.federated import FederatedData
 from dfl_dist.data.splits.partition import MAX_SHARES, classes_of
 from dfl_dist.errors import InputError
-from dfl_dist.training.problem import Problem
+from dfl_dist.models.pretrained import open_base
+from dfl_dist.tasks.registry import TASKS
+from dfl_dist.topology import read_graph
+from dfl_dist.training.preparation.data import load_data
 
 # What the samples of a task are dealt by, and the name of the class after the data's own.
 _KINDS = {
@@ -51,32 +56,35 @@ class PartitionStats:
 
 def partition_stats(config: Config) -> PartitionStats:
     if config.model in BUILT_IN["model"]:  # it has no say in the deal, and need not suit the data
-        config = config.replace(model=FROM_PYTHON)
-    problem = Problem(config, deals_only=True)
-    keys, data, split = problem.config, problem.dataset, problem.split
+        config = config.updated({"model": FROM_PYTHON})
+    matrix = None if "topology" in ignored_keys(config) else read_graph(config.topology, None)
+    graph_size = None if matrix is None else matrix.shape[0]
+    keys, federated = load_data(config, base=open_base(config.model), graph_size=graph_size)
+    data, split = federated.dataset, federated.split
     sizes = {
         name: np.array(list(map(len, parts))) for name, parts in (("train", split.train), ("val", split.val))
     }
     sizes["test"] = np.zeros_like(sizes["train"])
     for name, owners in split.owners.items():
         sizes[name] += np.bincount(owners[owners >= 0], minlength=keys.clients)
-    names = data.client_names if keys.partition == "natural" else None
     partition = keys.partition + f" {keys.alpha:g}" * (keys.partition in ALPHA_PARTITIONS)
     return PartitionStats(
         keys.partition,
         f"{keys.dataset}, {partition}, seed {keys.seed}",
-        names or list(map(str, range(keys.clients))),
+        federated.names or list(map(str, range(keys.clients))),
         {name: counts for name, counts in sizes.items() if counts.any()},
         _KINDS.get(data.task, ("class",))[0],
-        *_by_class(problem, sizes["train"]),
+        *_by_class(federated, sizes["train"]),
     )
 
 
-def _by_class(problem: Problem, sizes: np.ndarray) -> tuple[list[str], np.ndarray]:
-    data, trained = problem.dataset, np.concatenate(problem.split.train)
+def _by_class(federated: FederatedData, sizes: np.ndarray) -> tuple[list[str], np.ndarray]:
+    data, trained = federated.dataset, np.concatenate(federated.split.train)
     if data.task == "next-token":
         return [], np.zeros((len(sizes), 0), dtype=np.int64)
-    found, places = np.unique(classes_of(data, problem.task.strata)[0][trained], return_inverse=True)
+    found, places = np.unique(
+        classes_of(data, TASKS[data.task](data.classes).strata)[0][trained], return_inverse=True
+    )
     if len(sizes) * len(found) > MAX_SHARES:
         raise InputError(
             f"a table of {len(sizes):,} clients × {len(found):,} classes has more than {MAX_SHARES:,} cells. "

@@ -1,135 +1,292 @@
-"""Loads a run's mean model from its folder, with the samples that it was trained on."""
+"""The one loader of stored runs: a run's model from its folder alone, and its data where they are wanted."""
 
 import logging
+import operator
+import os
 import sys
-from argparse import Namespace
+from collections.abc import Mapping
+from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor, nn
 
-from dfl_dist.analysis.output import between
-from dfl_dist.analysis.surface import LossSurface
-from dfl_dist.comm.join import pick_device
+from dfl_dist.analysis.using.trained_model import TrainedModel
 from dfl_dist.config import Config, plugins
-from dfl_dist.config.flags import Parser, load_config
-from dfl_dist.config.identity import read_keys
-from dfl_dist.config.keys import FROM_PYTHON, MESSAGE_PARTS, Keys
-from dfl_dist.console import log
-from dfl_dist.data.dataset import Samples
-from dfl_dist.errors import InputError
-from dfl_dist.models.pretrained import located, same_base
-from dfl_dist.randomness import generator
-from dfl_dist.store.folder import CONFIG, MODEL
-from dfl_dist.store.weights import load_weights, summary_of_model
-from dfl_dist.training.problem import Problem
-from dfl_dist.training.saving.model_file import misfit, put_weights
+from dfl_dist.config.identity import recorded_keys
+from dfl_dist.config.keys import BUILT_IN, FROM_PYTHON, Keys
+from dfl_dist.config.names import declared_keys, meanings
+from dfl_dist.console import showing_log, without_warnings
+from dfl_dist.data.federated import FederatedData
+from dfl_dist.errors import InputError, did_you_mean, some
+from dfl_dist.models import build_model
+from dfl_dist.models.adopting import adopt, own_copy, settle_buffers
+from dfl_dist.models.calling import enter_training, eval_mode_parts, try_scores
+from dfl_dist.models.finetuning import apply_finetune, holds_base_in_bf16
+from dfl_dist.models.pretrained import same_base
+from dfl_dist.models.pretrained.base import Base
+from dfl_dist.randomness import seeded
+from dfl_dist.store import folder, migration
+from dfl_dist.store.splits import read_split
+from dfl_dist.store.weights import has_mean_model, load_weights, read_model, summary_of_model
+from dfl_dist.tasks.losses import Loss
+from dfl_dist.training.preparation.data import load_data
+from dfl_dist.training.preparation.init_from import InitialWeights
+from dfl_dist.training.preparation.model import build_loss
+from dfl_dist.training.saving.model_file import describe_forward, made_up_inputs, misfit, put_weights, task_of
+from dfl_dist.training.saving.provenance import VALUES, describe_code
 
-# The keys that say where a run's parts are now.
-_PARTS = {
-    "model": "module:function, or a pretrained model's folder, if the model was given from Python or has moved",
-    "dataset": "the run's data, if it was given from Python or has moved",
-    "loss": "module:function of the run's loss, if it was given from Python or has moved",
-    "data_dir": "where downloaded data sets are kept, if not where the run had them",
-}
+log = logging.getLogger(__name__)
+_HOW = "--model=module:function, or load_model(run, model=...)"
 
 
-def run_parser(command: str, description: str, samples: int | None) -> Parser:
-    parser = Parser(command, description)
-    parser.add_argument("run", metavar="RUN_DIR", help="the folder of a finished or interrupted run")
-    parser.add_argument(
-        "--samples",
-        type=between(1, sys.maxsize),
-        default=samples,
-        metavar="N",
-        help=f"use a seeded subset of this size (default: {samples or 'all'})",
-    )
-    parser.add_argument(
-        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: a GPU, if any"
-    )
-    for name, meaning in _PARTS.items():
-        parser.add_argument(f"--{name}", metavar="VALUE", help=meaning)
-    return parser
+def load_model(
+    run: str | Path,
+    client: int | str | None = None,
+    *,
+    best: bool = False,
+    model: nn.Module | str | Path | None = None,
+) -> TrainedModel:
+    """A run's model, on the CPU and in eval mode, as a module that takes raw inputs.
+
+    `client` picks that client's own model: by its number from 0 if it is an int, and by its name if it is text.
+    `best` picks the best round's. `model` is the module, `module:function` or a pretrained model's folder, if the
+    run's was given from Python or has moved. It is not changed.
+    """
+    with showing_log():
+        return StoredRun(run, client, best).model(str(model) if isinstance(model, Path) else model)
 
 
 class StoredRun:
-    """A run's mean model and data, loaded as the arguments that `run_parser` parsed say."""
+    """A run's folder, with one of its models chosen. `keys` replace those of the user's own parts."""
 
-    def __init__(self, options: Namespace, user_keys: dict[str, Any]) -> None:
-        self.folder = Path(options.run).expanduser()
-        summary = summary_of_model(self.folder)
-        self.round, self._limit = summary["round"], options.samples
-        device = pick_device(options.device)
-        moved = {name: getattr(options, name) for name in _PARTS if getattr(options, name) is not None}
-        problem, weights = stored_problem(self.folder, summary, moved, user_keys), load_weights(self.folder)
-        if fault := misfit(problem.model, weights):
-            raise InputError(
-                f"model: {problem.config.model} does not fit the weights in {self.folder}: {fault}. "
-                "Give the run's as --model=module:function."
-            )
-        put_weights(problem.model, weights)
-        self._problem = problem
-        self.surface = LossSurface(problem, device)
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        return generator(self._problem.config.seed, purpose)
-
-    def train_samples(self) -> Samples:
-        """All clients' training samples, pooled, without those held out; or as many as --samples says."""
-        return self._subset(self._problem.dataset.train, np.concatenate(self._problem.split.train))
-
-    def test_samples(self) -> Samples:
-        test = self._problem.dataset.test
-        return self._subset(test, np.arange(len(test.y)))
-
-    def _subset(self, samples: Samples, index: np.ndarray) -> Samples:
-        # Sorting makes runs that differ only in their partition use the same samples.
-        chosen = self.rng("subset").permutation(np.sort(index))[: self._limit]
-        return self.surface.take(samples, chosen)
-
-
-def stored_problem(
-    run: Path, summary: dict[str, Any], moved: dict[str, Any], user_keys: dict[str, Any]
-) -> Problem:
-    """The run's data, split and first model. `moved` says where its parts are now."""
-    keys = summary["resolved"]
-    # The graph plays no part here, and its file may be gone. So may the run's start, and the user's rules.
-    fixed = {"topology": "ring", "chebyshev": False, "clients": keys["clients"], "device": "cpu"}
-    fixed["out"] = str(run)  # where the run is now says by which rules it was begun
-    if keys["precision"] == "bf16":  # a frozen base would be held in it, which is too coarse for curvature
-        fixed["precision"] = "fp32"
-    if "base" in summary:
-        moved = {"model": located(keys["model"], run)} | moved
-    if summary["fingerprints"].get("init_from"):
-        fixed["init_from"] = str(run / MODEL)
-    try:
-        plugins.load("algorithm", keys["algorithm"])
-    except InputError:
-        fixed |= {"algorithm": "dfedavg", "momentum": keys["momentum"]}
-    for part in MESSAGE_PARTS.keys() - read_keys(summary)[1]:
-        fixed[part] = Keys.model_fields[part].default
-    config = load_config(run / CONFIG, user_keys | moved | fixed)
-    if names := [name for name in user_keys if name not in (config.model_extra or ())]:
-        raise InputError(f"{names[0]} is fixed by the run, and cannot be given here.")
-    for name, example in (("model", "module:function"), ("dataset", "FILE.npz or module:function")):
-        if getattr(config, name) == FROM_PYTHON:
-            raise InputError(f"this run's {name} was given from Python. Give it as --{name}={example}.")
-    problem = _problem(config)
-    if "base" in summary and problem.fingerprints["model"] != summary["base"]["checksum"]:
-        same_base(config.model, summary)  # it says what is wrong
-    if problem.dataset.fingerprint != summary["fingerprints"]["dataset"]:
-        raise InputError(
-            f"dataset: {problem.config.dataset} is not the data that {run} was trained on. "
-            "Give that data as --dataset=..."
+    def __init__(
+        self, run: str | Path, client: int | str | None, best: bool, keys: Mapping[str, Any] | None = None
+    ) -> None:
+        self.folder, self._flags = Path(run).expanduser(), dict(keys or {})
+        self.summary = summary_of_model(self.folder, best)
+        self.keys, self._file = (
+            recorded_keys(self.summary),
+            self.folder / (folder.BEST if best else folder.MODEL),
         )
-    return problem
+        self._check_choice(client, best)
+        self._weights, self.about = read_model(self._file)
+        self.client = None if client is None else self._number(client)
+        if self.client is not None:
+            self._weights = load_weights(self.folder, self.client)
+        self.dtype = torch.float64 if self.keys["precision"] == "fp64" else torch.float32
+        self._base: Base | None = None
 
+    def locate(self, key: str) -> str:
+        """The run's value of a key that may name a file, as it is found from here."""
+        value = self.keys[key]
+        source, colon, name = value.rpartition(":") if plugins.is_reference(value) else (value, "", "")
+        is_module = colon and not source.endswith(".py")
+        path = source.replace(".", "/") + ".py" if is_module else source
+        home = self._home(path) if value not in BUILT_IN.get(key, ()) else None
+        if home and is_module and str(home) not in sys.path:
+            sys.path.append(str(home))
+        return f"{home / source}{colon}{name}" if home and not is_module and home != Path.cwd() else value
 
-def _problem(config: Config) -> Problem:
-    """Loads the run's data and model without warnings, since the run has given them already."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        return Problem(config)
-    finally:
-        log.setLevel(level)
+    def _home(self, path: str) -> Path | None:
+        """The folder that the run was launched in, also if it has moved with the run, provided that it has `path`."""
+        homes = [(self.folder.resolve() / home).resolve() for home in self.summary["launched_in"]]
+        homes += [Path.cwd(), *self.folder.resolve().parents]
+        return next((home for home in homes if os.path.exists(home / path)), None)
+
+    def part_keys(self, part: str, reference: str) -> dict[str, Any]:
+        """The keyword arguments of one of the user's parts: those of the run, with any flags on top."""
+        declared = [name for name in declared_keys({part: reference}) if name.startswith(f"{part}.")]
+        flags = {name: value for flag, value in self._flags.items() for name in meanings(flag, declared)}
+        keys = {name: value for name, value in (self.keys | flags).items() if name in declared}
+        return Config.of({part: reference, **keys}).keys_of(part)
+
+    def require_known_keys(self, **parts: str | None) -> None:
+        """Flags may only set the keys of the `parts` that are given anew."""
+        declared = declared_keys({part: reference for part, reference in parts.items() if reference})
+        for flag in self._flags:
+            if not set(meanings(flag, declared)) & declared.keys():
+                if meanings(flag, self.summary["part_keys"]):
+                    raise InputError(f"{flag} is fixed by the run, and cannot be given here.")
+                known = [*parts, "client", "best", "device", *(name.partition(".")[2] for name in declared)]
+                raise InputError(f"there is no option --{flag}.{did_you_mean(flag, known)}")
+
+    def base(self, moved: Any = None) -> Base | None:
+        """The pretrained model that the run started from. `moved` says where it is now."""
+        if "base" in self.about and not self._base:
+            self._base = same_base(self.locate("model") if moved is None else moved, self.about)
+        return self._base
+
+    def model(self, moved: Any = None, coarse: bool = True) -> TrainedModel:
+        """`moved` is the module, or says where it is now. Unless `coarse`, a frozen base is never held in bf16."""
+        name = moved if isinstance(moved, str) else self.locate("model") if moved is None else None
+        base, keys = self.base(moved), self.keys
+        is_own = not (base or name in BUILT_IN["model"])
+        with seeded(keys["seed"]), torch.enable_grad():
+            module = own_copy(moved) if name is None else self._build(name)
+            self.about = about = migration.model_inputs(self.about, partial(self._outputs, module))
+            x = made_up_inputs(about, self.dtype)
+            apply_finetune(module, keys["finetune"], keys["lora_rank"], base.head if base else None, x)
+            bf16_base = coarse and holds_base_in_bf16(keys["finetune"], keys["precision"])
+            adopt(module, module if name else moved, x, self.dtype, bf16_base)
+            in_eval_mode = frozenset(eval_mode_parts(module))
+            if is_own and misfit(module, self._weights):
+                settle_buffers(module, in_eval_mode, x, len(about["classes"]))
+            if fault := misfit(module, self._weights):
+                raise InputError(
+                    f"model: it does not fit the weights in {self.folder}: {fault}. Give the run's: {_HOW}."
+                )
+            enter_training(module, in_eval_mode)
+            if not base and (is_own or name != keys["model"]):
+                self._check_code(name, module, x)
+            put_weights(module, self._weights)
+        return TrainedModel(module, about, self.dtype, base.tokenizer() if base else None).eval()
+
+    def loss(self, moved: str | None, device: torch.device) -> Loss:
+        name = moved or self.locate("loss")
+        if name == "balanced" and "class_counts" not in self.about:
+            raise InputError("loss: the run has not stored the classes' weights. Leave loss out.")
+        return build_loss(name, self.part_keys("loss", name), task_of(self.about), self.about, device)
+
+    def data(self, moved: str | None = None, data_dir: str | None = None) -> FederatedData:
+        """The run's own data, split as it had them, with the targets that its loss saw."""
+        if (name := moved or self.locate("dataset")) == FROM_PYTHON:
+            raise InputError(
+                "this run's data were given from Python. Give them as --dataset=FILE.npz or module:function."
+            )
+        keys = {key: self.keys[key] for key in Keys.model_fields if key not in plugins.PARTS}
+        keys |= {f"dataset.{key}": value for key, value in self.part_keys("dataset", name).items()}
+        keys |= {"dataset": name, "model": FROM_PYTHON, "data_dir": data_dir or self.locate("data_dir")}
+        began_elsewhere = self.summary["fingerprints"].get("init_from")
+        initial = InitialWeights(str(self._file), self.folder, False) if began_elsewhere else None
+        earlier = read_split(self.folder, self.summary)
+        # A data function may open its files by relative paths.
+        home = self._home(".") if plugins.is_reference(name) and not moved else None
+        with without_warnings(), chdir(home or "."):
+            _, data = load_data(
+                Config.of(keys), base=self.base(), initial=initial, stored=self.summary, earlier=earlier
+            )
+        if self.summary["fingerprints"]["dataset"] not in (None, data.dataset.fingerprint):
+            raise InputError(
+                f"dataset: {name} is not the data that {self.folder} was trained on. Give that data as --dataset=..."
+            )
+        if self.summary.get("split") not in (None, data.split.checksum()):
+            raise InputError(
+                f"{self.folder} lacks a whole {folder.SPLIT}, which says who held which samples. Restore it."
+            )
+        return data.with_targets(lambda y: task_of(self.about).encode(y, self.dtype))
+
+    def _build(self, name: str) -> nn.Module:
+        if self._base:
+            return self._base.build(
+                self.about["task"], tuple(self.about["input_shape"]), self.about["classes"]
+            )
+        if name == FROM_PYTHON:
+            raise InputError(f"this run's model was given from Python, so give it again: {_HOW}.")
+        try:
+            keys = self.part_keys("model", name)
+        except InputError as error:
+            raise InputError(f"{error} If the model has moved, give it: {_HOW}.") from error.__cause__
+        return build_model(
+            name, keys, self.keys["seed"], self.about["input_shape"], len(self.about["classes"])
+        )
+
+    def _outputs(self, module: nn.Module, kind: str) -> int | None:
+        """How many outputs the module has for inputs of a kind, if it takes those."""
+        if kind == "tokens" and not any(
+            isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules()
+        ):
+            return None
+        try:
+            x = made_up_inputs(self.about | {"inputs": kind}, self.dtype)
+            return try_scores(own_copy(module).to("cpu", self.dtype).eval(), x)[0].numel()
+        except InputError:
+            return None
+
+    def _check_code(self, name: str | None, module: nn.Module, x: Tensor) -> None:
+        stored = self.about.get("forward")
+        if stored and stored["checksum"] != (now := describe_forward(module, x))["checksum"]:
+            if stored["torch"] == now["torch"]:
+                raise InputError(
+                    f"model: its forward is not the one that {self.folder} was trained with, so it would give other "
+                    "numbers. Undo the change. For the weights alone, use dfl_dist.load_weights."
+                )
+            log.warning(
+                "the model's forward, or only torch's version (%s then), differs from the run's",
+                stored["torch"],
+            )
+        else:
+            self._warn_of_changes(name, module, x)
+
+    def _warn_of_changes(self, name: str | None, module: nn.Module, x: Tensor) -> None:
+        """These need not change a number."""
+        code, source = self.summary["code"], self.summary["sources"].get("model")
+        if VALUES in code:
+            keys = self.part_keys("model", name) if name else {}
+            config = Config.of(
+                {"model": name or FROM_PYTHON} | {f"model.{n}": value for n, value in keys.items()}
+            )
+            now = describe_code(config, module, x)
+            if code.get(VALUES) != now.get(VALUES):
+                log.warning("the model holds other constants than the run's did, outside its state_dict")
+        if not (VALUES in code or (source and name)):
+            log.warning(
+                "%s does not record its model's code, so only the tensors' shapes are checked", self.folder
+            )
+        elif source and name and source != plugins.source_hashes({"model": name}).get("model"):
+            log.warning("the model's source file differs from when %s was trained", self.folder)
+
+    def _check_choice(self, client: int | str | None, best: bool) -> None:
+        round = self.summary.get("best_round")
+        if client is None and not has_mean_model(self.summary):
+            raise InputError(
+                f"the clients of {self.folder} trained alone, so it has no model of all. Pick one with --client, "
+                "or load_model(run, client=...)."
+            )
+        if best and client is not None:
+            raise InputError(
+                "best: the clients' own models are kept only for the last round. Leave out best or client."
+            )
+        if best and round is None:
+            raise InputError(
+                f"best: {self.folder} kept no best round. Train with best_metric, or leave best out."
+            )
+        if not best and round not in (None, self.summary["round"]):
+            how = (
+                "For its model, add --best or best=True"
+                if client is None
+                else "Clients' models of it are not kept"
+            )
+            log.warning(
+                "this is the model of the last round, %d. The best was %d. %s",
+                self.summary["round"],
+                round,
+                how,
+            )
+
+    def _number(self, client: Any) -> int:
+        """Text is a name. It is a number only where no client's name is a number."""
+        names, count = self.about.get("client_names") or [], self.keys["clients"]
+        if isinstance(client, str):
+            if client in names:
+                return names.index(client)
+            if client[:1] == "'" and client[1:] in names:  # as clients.csv has it
+                return names.index(client[1:])
+            if client.isdecimal() and not any(map(str.isdecimal, names)) and int(client) < count:
+                return int(client)
+        elif hasattr(client, "__index__") and not isinstance(client, bool) and 0 <= client < count:
+            if str(client) in names and names[client] != str(client):
+                log.warning(
+                    "client %d is named %s. For the one named %d, give that as text",
+                    client,
+                    names[client],
+                    client,
+                )
+            return operator.index(client)
+        numbers = f"a number from 0 to {count - 1}"
+        named = f"one of {some(names)}" + ("" if any(map(str.isdecimal, names)) else f", or {numbers}")
+        raise InputError(
+            f"client must be {named if names else numbers}, but is {client!r}.{did_you_mean(str(client), names)}"
+        )

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from dfl_dist.comm.launcher import make_ranks_of_slurm_tasks
 from dfl_dist.config import Config
-from dfl_dist.config.flags import Parser, load_config
+from dfl_dist.config.flags import Parser
 from dfl_dist.console import is_first_rank, mute
 from dfl_dist.errors import EXIT_CODES, InputError
+from dfl_dist.store.config_file import load_config
 
 _TIMEOUT = 300.0  # unless one is given. No rank works alone for long here
 
@@ -38,4 +39,4 @@ def _read(argv: Sequence[str]) -> Config:
     parser.add_keys()
     options, keys = parser.parse_keys(argv)
     config = load_config(options.config, keys)
-    return config if "timeout" in config.model_fields_set else config.replace(timeout=_TIMEOUT)
+    return config if "timeout" in config.model_fields_set else config.updated({"timeout": _TIMEOUT})

@@ -4,10 +4,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from dfl_dist.analysis.flatness_options import open_surface, run_parser
 from dfl_dist.analysis.hessian import measure_hessian
 from dfl_dist.analysis.many_runs import measure_each
 from dfl_dist.analysis.output import add_number, between
-from dfl_dist.analysis.stored_run import StoredRun, run_parser
 from dfl_dist.config.flags import user_path
 from dfl_dist.errors import InputError
 
@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
         raise InputError("probes must be 0, or at least 2 so that the trace has a standard error.")
 
     def measure(folder: Path) -> dict[str, str]:
-        run = StoredRun(Namespace(**vars(options) | {"run": folder}), user_keys)
-        return measure_hessian(run, options.top, options.probes, options.steps)
+        surface = open_surface(Namespace(**vars(options) | {"run": folder}), user_keys)
+        return measure_hessian(surface, options.top, options.probes, options.steps)
 
     return measure_each([user_path(options.run), *options.more], measure)

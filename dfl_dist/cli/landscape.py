@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from dfl_dist.analysis.flatness_options import open_surface, run_parser
 from dfl_dist.analysis.landscape import measure_landscape
 from dfl_dist.analysis.output import add_number, between, positive
-from dfl_dist.analysis.stored_run import StoredRun, run_parser
 from dfl_dist.errors import InputError
 
 
@@ -22,5 +22,5 @@ def main(argv: Sequence[str]) -> int:
         raise InputError(
             f"points must be odd, so that the model itself is one of them, but is {options.points}."
         )
-    measure_landscape(StoredRun(options, user_keys), options.points, options.radius)
+    measure_landscape(open_surface(options, user_keys), options.points, options.radius)
     return 0

@@ -7,10 +7,11 @@ import numpy as np
 from rich.table import Table
 
 from dfl_dist.analysis.output import save_figure, show
-from dfl_dist.config.flags import Parser, describe_key, load_config, user_path
+from dfl_dist.config.flags import Parser, describe_key, user_path
 from dfl_dist.config.keys import Keys
 from dfl_dist.console import console
 from dfl_dist.errors import InputError
+from dfl_dist.store.config_file import load_config
 from dfl_dist.store.folder import write_atomically
 from dfl_dist.store.tables import as_csv
 

@@ -9,10 +9,11 @@ from dfl_dist import algorithms
 from dfl_dist.analysis import consensus
 from dfl_dist.analysis.output import add_number, positive, save_figure, show
 from dfl_dist.config import Config
-from dfl_dist.config.flags import Parser, load_config
+from dfl_dist.config.flags import Parser
 from dfl_dist.config.keys import DEFAULT_CLIENTS, MAX_Q
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.errors import InputError
+from dfl_dist.store.config_file import load_config
 from dfl_dist.topology import GraphSettings, Topology, read_graph, spectra
 from dfl_dist.topology.weights import ROUNDING, links
 
@@ -58,7 +59,7 @@ def _topology(config: Config) -> Topology:
             "partition=natural takes clients from the data, which is not read here. Give --clients."
         )
     clients = config.clients or (DEFAULT_CLIENTS if matrix is None else matrix.shape[0])
-    return Topology(select(config.replace(clients=clients), GraphSettings), matrix)
+    return Topology(select(config.updated({"clients": clients}), GraphSettings), matrix)
 
 
 def _facts(topology: Topology, target: float) -> Iterator[tuple[str, str]]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dfl_dist.comm.launcher import under_torchrun
 from dfl_dist.comm.torchrun import under_wandb_agent
 from dfl_dist.config import Config
-from dfl_dist.config.flags import Parser, load_config
+from dfl_dist.config.flags import Parser
 from dfl_dist.console import show_error
 from dfl_dist.errors import EXIT_CODES, InputError, RunError
+from dfl_dist.store.config_file import load_config
 from dfl_dist.training.signals import SAVING_SIGNALS, StopRequest
 
 

@@ -68,7 +68,7 @@ def describe_best(statuses: Sequence[Status], metric: str, maximize: bool) -> li
 
 def _setting(status: Status) -> str:
     return repr(
-        sorted((algorithms.resolve(status.point.config).to_dict() | {"seed": None, "out": None}).items())
+        sorted((algorithms.resolve(status.point.config).in_full() | {"seed": None, "out": None}).items())
     )
 
 

@@ -5,22 +5,23 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dfl_dist import console
-from dfl_dist.cluster.memory_check import require_room
+from dfl_dist.cluster.memory_check import require_memory_for
 from dfl_dist.cluster.profile import Profile
 from dfl_dist.cluster.status import Status
 from dfl_dist.cluster.sweep_file import blaming
 from dfl_dist.config import Config, plugins
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.errors import InputError, did_you_mean
+from dfl_dist.store.finding import recorded_identity
 
 if TYPE_CHECKING:
     from dfl_dist.data.dataset import Dataset
-    from dfl_dist.training.problem import Problem
+    from dfl_dist.training.preparation.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +58,7 @@ def check_points(
     """
     from dfl_dist.training.evaluation.best_round import best_metric
     from dfl_dist.training.evaluation.mean_model import built_in_metrics, has_own_scalars
-    from dfl_dist.training.problem import Problem
-    from dfl_dist.training.saving.record import identity_of
+    from dfl_dist.training.preparation.plan import plan_run
     from dfl_dist.training.saving.resume import check_earlier_run
 
     costs, metrics, own_scalars = {}, set(), False
@@ -69,21 +69,26 @@ def check_points(
         with blaming(out.name):
             if loaded != _data_keys(config):
                 loaded, dataset = _data_keys(config), _load(config, download)
-            problem = Problem(config, dataset=dataset)
-            best_metric(problem)
-            if ranks > problem.config.clients:
-                raise InputError(
-                    f"{ranks} ranks are more than its {problem.config.clients} clients. Use fewer."
-                )
-        metrics |= built_in_metrics(problem)
-        own_scalars |= has_own_scalars(problem)
+            # A run that has begun reads its data by what it has stored.
+            plan = plan_run(config, dataset=None if status.round and _is_split_otherwise(out) else dataset)
+            best_metric(plan)
+            if ranks > plan.config.clients:
+                raise InputError(f"{ranks} ranks are more than its {plan.config.clients} clients. Use fewer.")
+        metrics |= built_in_metrics(plan)
+        own_scalars |= has_own_scalars(plan)
         if not (config.overwrite or status.busy):
-            check_earlier_run(out, identity_of(problem), problem.algorithm.fixed_rounds)
+            check_earlier_run(out, plan.identity, plan.algorithm.fixed_rounds)
         with blaming(out.name):
-            costs[out] = _cost(problem, require_room(problem, ranks, profile) if status.due else 0)
+            costs[out] = _cost(plan, require_memory_for(plan, ranks, profile) if status.due else 0)
     if metric and metric not in metrics:
         _object_to_metric(metric, metrics, own_scalars)
     return [costs[status.point.out] for status in statuses]
+
+
+def _is_split_otherwise(out: Path) -> bool:
+    from dfl_dist.training.preparation.plan import SPLIT_BY
+
+    return (recorded_identity(out) or {}).get("split_by") != SPLIT_BY
 
 
 def _object_to_metric(metric: str, metrics: set[str], own_scalars: bool) -> None:
@@ -101,27 +106,27 @@ def _object_to_metric(metric: str, metrics: set[str], own_scalars: bool) -> None
     )
 
 
-def _cost(problem: Problem, memory_bytes: int) -> Cost:
+def _cost(plan: Plan, memory_bytes: int) -> Cost:
     from dfl_dist.local.network import stored_entries
     from dfl_dist.training.preparation.memory import kept_optimizer_bytes
 
-    config, algorithm = problem.config, problem.algorithm
-    kept = algorithm.models_kept + problem.messages.models_kept
-    whole_model = sum(entry.nbytes for entry in stored_entries(problem.model).values())
-    models = max(kept * config.clients * problem.model_bytes, whole_model)
-    optimizers = kept_optimizer_bytes(problem, slice(0, config.clients))
+    config, algorithm = plan.config, plan.algorithm
+    kept = algorithm.models_kept + plan.messages.models_kept
+    whole_model = sum(entry.nbytes for entry in stored_entries(plan.model.module).values())
+    models = max(kept * config.clients * plan.model.trainable_bytes, whole_model)
+    optimizers = kept_optimizer_bytes(plan, slice(0, config.clients))
     checkpoint = models + optimizers if config.keep == "checkpoint" else 0
-    return Cost(problem.length.gradient_evaluations, round(whole_model + checkpoint), memory_bytes)
+    return Cost(plan.length.gradient_evaluations, round(whole_model + checkpoint), memory_bytes)
 
 
 def _data_keys(config: Config) -> str:
-    from dfl_dist.data.settings import COLUMN_KEYS
+    """The keys that the loaded data depend on."""
+    from dfl_dist.data.settings import DataSettings
 
-    names = ["dataset", "data_dir", "normalize", "task", "max_length", "test_fraction", *COLUMN_KEYS]
-    names += ["model"] * plugins.is_pretrained(config.model)
-    if plugins.is_reference(config.dataset):
-        names += ["seed", *plugins.part_keys("dataset", config.dataset)]
-    return repr([getattr(config, name, None) for name in names])
+    names = {field.name for field in fields(DataSettings)} - {"seed", "model"}
+    names |= {"model"} if plugins.is_pretrained(config.model) else set()
+    names |= {"seed"} if plugins.is_reference(config.dataset) else set()
+    return repr([[value for name, value in vars(config).items() if name in names], config.keys_of("dataset")])
 
 
 def _load(config: Config, download: bool) -> Dataset | None:
@@ -133,7 +138,7 @@ def _load(config: Config, download: bool) -> Dataset | None:
 
     name = config.dataset
     if plugins.is_pretrained(config.model):
-        return None  # its samples depend on the model, so the problem loads them
+        return None  # its samples depend on the model, so the plan loads them
     if download or name not in _PUBLISHED or is_on_disk(name, Path(config.data_dir).expanduser()):
         return load_dataset(select(config, DataSettings))
     log.warning("%s is not in %s yet, so its published size stands in for it", name, config.data_dir)

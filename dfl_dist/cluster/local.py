@@ -21,7 +21,7 @@ from dfl_dist.errors import EXIT_CODES
 
 log = logging.getLogger(__name__)
 
-_PRELOAD = ["dfl_dist.training.run", "dfl_dist.cluster.rank", "sklearn.datasets"]
+_PRELOAD = ["dfl_dist.training.run", "dfl_dist.cluster.rank"]
 _OUTPUT = "output.log"
 _GRACE_SECONDS = 10  # for a failed rank's peers, which may wait for it until their timeout
 _OUTCOMES = {EXIT_CODES[name]: name for name in ("finished", "diverged", "interrupted")}

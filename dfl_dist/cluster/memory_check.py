@@ -12,18 +12,18 @@ from dfl_dist.cluster.profile import Profile
 from dfl_dist.machine import MemoryLimit, memory_limits
 
 if TYPE_CHECKING:
-    from dfl_dist.training.problem import Problem
+    from dfl_dist.training.preparation.plan import Plan
 
 
-def require_room(problem: Problem, ranks: int, profile: Profile | None) -> int:
+def require_memory_for(plan: Plan, ranks: int, profile: Profile | None) -> int:
     """Refuse a point that cannot fit. Returns the bytes that all its ranks need on their hosts."""
     import torch
 
     from dfl_dist.training.preparation.memory import estimate, gpu_limit, require_fit, total
 
     has_gpu = _asks_for_gpus(profile) if profile else torch.cuda.device_count() > 0
-    gpu = problem.config.device == "cuda" or (problem.config.device == "auto" and has_gpu)
-    needs = estimate(problem, ranks, gpu=gpu)
+    gpu = plan.config.device == "cuda" or (plan.config.device == "auto" and has_gpu)
+    needs = estimate(plan, ranks, gpu=gpu)
     on_host = [[need for need in of_rank if not need.on_gpu] for of_rank in needs]
     demands = []
     if profile is None:

@@ -10,11 +10,12 @@ from typing import Any
 
 from dfl_dist import algorithms
 from dfl_dist.cluster.sweep_file import Sweep, blaming
-from dfl_dist.config.config import Config, canonical_names, declared_keys
-from dfl_dist.config.flags import load_config, read_yaml
-from dfl_dist.config.identity import idle_keys, run_folder
-from dfl_dist.config.keys import EXECUTION_KEYS, FIRST_KEYS, MESSAGE_PARTS, Keys
-from dfl_dist.config.plugins import PartKey
+from dfl_dist.config import Config
+from dfl_dist.config.identity import hash_of, idle_keys, recorded_hashes
+from dfl_dist.config.keys import EXECUTION_KEYS, Keys
+from dfl_dist.config.names import declared_keys, for_display, meanings, named_parts
+from dfl_dist.store.config_file import load_config, read_keys
+from dfl_dist.store.finding import recorded_identity
 
 _LONGEST_VALUE, _LONGEST_LABEL = 24, 160
 
@@ -27,40 +28,41 @@ class Point:
 
     @property
     def out(self) -> Path:
-        return run_folder(self.config)
+        return Path(str(self.config.out)).expanduser()
 
 
 def plan_points(sweep: Sweep, out: Path) -> list[Point]:
     """One Point for each distinct run. A run keeps the folder that any earlier sweep gave it in `out`."""
     declared = [_declared_keys(keys) for keys in sweep.points]
-    # A user's rule may share a key such as trim with the built-in rule that it is compared to.
-    users_keys = {
-        name
-        for of_parts in declared
-        for name, key in of_parts.items()
-        if not (key.part in MESSAGE_PARTS and name in Keys.model_fields)
-    }
+    of_parts = {name for names in declared for name in names}
     # Runs that give one result, by its hash. They may still differ in a key such as rounds or engine.
     families: dict[str, dict[str, tuple[Config, str]]] = defaultdict(dict)
-    for keys, of_parts in zip(sweep.points, declared, strict=True):
-        keys = {name: value for name, value in keys.items() if name in of_parts or name not in users_keys}
+    for keys, own in zip(sweep.points, declared, strict=True):
+        # A point leaves out the keys that only other points' parts have.
+        keys = {
+            name: value for name, value in keys.items() if meanings(name, own) or not meanings(name, of_parts)
+        }
         with blaming(
             ", ".join(f"{name}={keys[name]}" for name in sweep.swept if name in keys) or "the sweep"
         ):
             config = load_config(keys["config"], {n: v for n, v in keys.items() if n != "config"})
             # Only the data can say whether auto is dirichlet, so alpha must count.
-            idle = idle_keys(algorithms.resolve(config).to_dict(), of_parts)
-            idle |= algorithms.ignored_keys(config)
-        config = config.replace(out=None, **{name: Keys.model_fields[name].default for name in idle})
-        shown = {name: keys[name] for name in sweep.swept if name in keys and name not in idle}
-        resolved = algorithms.resolve(config)
-        family = families[run_folder(resolved).name.rpartition("-")[2]]
-        execution = repr([vars(config).get(name) for name in sorted(EXECUTION_KEYS)])
-        family.setdefault(execution, (config, _label(resolved, shown)))
+            idle = idle_keys(vars(algorithms.resolve(config))) | algorithms.ignored_keys(config)
+        config = config.updated({"out": None} | {name: Keys.model_fields[name].default for name in idle})
+        resolved = algorithms.resolve(config).in_full()
+        swept = [next(iter(meanings(name, own)), name) for name in sweep.swept if name in keys]
+        shown = {name: resolved.get(name, keys.get(name)) for name in swept if name not in idle}
+        execution = repr([getattr(config, name) for name in sorted(EXECUTION_KEYS)])
+        families[hash_of(resolved)].setdefault(
+            execution, (config, _label(config.algorithm, for_display(shown)))
+        )
 
     existing = defaultdict(list)
-    for folder in sorted(out.glob("*-????????")):
-        existing[folder.name[-8:]].append(folder)
+    for folder in sorted(out.glob(f"*-{'[0-9a-f]' * 8}")):
+        # A folder with no run in it yet, or one that this version has named, has its hash in its name.
+        stored = None if folder.name[-8:] in families else recorded_identity(folder)
+        hashes = recorded_hashes(stored) if stored else [folder.name[-8:]]
+        existing[next((digest for digest in hashes if digest in families), "")].append(folder)
     return [
         point
         for digest, family in families.items()
@@ -68,37 +70,27 @@ def plan_points(sweep: Sweep, out: Path) -> list[Point]:
     ]
 
 
-def _declared_keys(keys: Mapping[str, Any]) -> dict[str, PartKey]:
-    """The keys of this point's parts. Points without them leave them out."""
-    stored = canonical_names(read_yaml(keys["config"])) if keys["config"] else {}
-    return declared_keys(stored | dict(keys))
+def _declared_keys(keys: Mapping[str, Any]) -> set[str]:
+    stored = read_keys(keys["config"]) if keys["config"] else {}
+    return set(declared_keys(named_parts(stored) | named_parts(keys)))
 
 
-def _label(resolved: Config, swept: Mapping[str, Any]) -> str:
+def _label(algorithm: str, swept: Mapping[str, Any]) -> str:
     """Such as dfedsam-mgs,Q=4,rho=0.01: safe in a shell, in Slurm and on any file system."""
-    values = dict(swept) | {name: value for name, value in resolved.to_dict().items() if name in swept}
-    # The keys of version 0.1.0, and users' own, keep the folders that they had.
-    plain = Keys.model_fields.keys() - FIRST_KEYS - {"init_from", *(resolved.model_extra or ())}
-    words = [
-        f"{n}={(_items if n in plain else _word)(value)}" for n, value in values.items() if n != "algorithm"
-    ]
-    label = ",".join([_word(resolved.algorithm), *words])
-    return re.sub(r"[^A-Za-z0-9.,=+-]+", "_", label)[:_LONGEST_LABEL]
-
-
-def _items(value: Any) -> str:
-    """A list as age+sex, and a column's name as it is, though it may look like a file's."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return "+".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)[
-        :_LONGEST_VALUE
+    words = [f"{name}={_word(name, value)}" for name, value in swept.items() if name != "algorithm"]
+    return re.sub(r"[^A-Za-z0-9.,=+-]+", "_", ",".join([_word("algorithm", algorithm), *words]))[
+        :_LONGEST_LABEL
     ]
 
 
-def _word(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    name = Path(str(value).rpartition(":")[2]).name
-    return re.sub(r"\.[A-Za-z]+$", "", name)[:_LONGEST_VALUE]
+def _word(name: str, value: Any) -> str:
+    """A list as age+sex, and a file by its stem. A column's name stays as it is, though it may look like a file's."""
+    if isinstance(value, list | tuple):
+        return "+".join(_word(name, item) for item in value)[:_LONGEST_VALUE]
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    if not name.endswith(("_column", "_columns", "finetune")):
+        text = re.sub(r"\.[A-Za-z]+$", "", Path(text.rpartition(":")[2]).name)
+    return text[:_LONGEST_VALUE]
 
 
 def _place(runs: list[tuple[Config, str]], digest: str, out: Path, existing: list[Path]) -> list[Point]:
@@ -115,11 +107,11 @@ def _place(runs: list[tuple[Config, str]], digest: str, out: Path, existing: lis
         if folder not in free and fitting:
             folder = max(fitting, key=lambda other: len(agreeing[other]))
         free = [other for other in free if other != folder]
-        points.append(Point(config.replace(out=folder)))
+        points.append(Point(config.updated({"out": folder})))
     return points
 
 
 def _agreeing_keys(config: Config, folder: Path) -> set[str]:
     file = folder / "config.yaml"
-    stored = read_yaml(file) if file.is_file() else {}
+    stored = read_keys(file) if file.is_file() else {}
     return {name for name in EXECUTION_KEYS if name in stored and stored[name] == vars(config).get(name)}

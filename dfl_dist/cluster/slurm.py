@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from dfl_dist import algorithms
 from dfl_dist.cluster.checks import check_points, warning_once
 from dfl_dist.cluster.points import Point
 from dfl_dist.cluster.process import noting_signals, using_environment
@@ -16,8 +17,8 @@ from dfl_dist.cluster.profile import Profile, read_profile
 from dfl_dist.cluster.queue import job_states, record_job, recorded_job
 from dfl_dist.cluster.status import exit_code, read_statuses
 from dfl_dist.config import Config
-from dfl_dist.config.identity import run_folder
 from dfl_dist.errors import InputError, RunError
+from dfl_dist.store.finding import run_folder
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,8 @@ _LONGEST_PAUSE = 30.0  # seconds between two questions to Slurm, which all of a 
 
 def submit_run(config: Config, file: str | Path, wait: bool) -> int:
     """`dfl-dist train --slurm FILE`. Returns the exit code."""
-    point = Point(config.replace(out=run_folder(config)))
     with warning_once():
+        point = Point(config.updated({"out": run_folder(algorithms.resolve(config))}))
         profile = read_profile(file)
         require_slurm(point.out)
         check_points(read_statuses([point]), profile.ranks, profile=profile)

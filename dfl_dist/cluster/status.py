@@ -7,7 +7,7 @@ from typing import Any
 from dfl_dist import algorithms
 from dfl_dist.cluster.points import Point
 from dfl_dist.cluster.queue import job_states, recorded_job
-from dfl_dist.config.identity import describe_keys, differences
+from dfl_dist.config.identity import hash_of, recorded_hashes
 from dfl_dist.errors import EXIT_CODES
 from dfl_dist.report.runs import scored_line
 from dfl_dist.store.folder import is_live, read_metrics, read_summary
@@ -57,23 +57,12 @@ def _status(point: Point, job: str | None, job_state: str | None) -> Status:
         state = "unfinished"
     best = summary.get("best_round")
     metrics = scored_line(summary.get("metrics") or {}, read_metrics(point.out) if best else [], best)
-    headline = summary.get("headline", "test_accuracy") if summary else None  # version 0.1.0 names none
+    headline = summary.get("headline")
     return Status(point, state, done, metrics, job, headline, best)
 
 
 def _has_other_keys(point: Point, summary: dict[str, Any]) -> bool:
-    wanted = describe_keys(algorithms.resolve(point.config))
-    # The data or the graph may set the number of clients.
-    wanted["resolved"]["clients"] = point.config.clients or summary["resolved"].get("clients")
-    stored = summary["resolved"].get("partition")
-    if point.config.partition == "auto" and stored in _picked_by_auto(summary):
-        wanted["resolved"]["partition"] = stored
-    return bool(differences(summary, wanted))
-
-
-def _picked_by_auto(summary: dict[str, Any]) -> tuple[str, ...]:
-    """Only the data can say which of these partition=auto is. They are checked before a sweep starts."""
-    return "natural", "iid" if summary.get("task") == "next-token" else "dirichlet"
+    return hash_of(algorithms.resolve(point.config).in_full()) not in recorded_hashes(summary)
 
 
 def exit_code(statuses: Sequence[Status]) -> int:

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from dfl_dist.cluster.parameters import MAX_POINTS, Fields, Parameter, read_parameter
-from dfl_dist.config.config import canonical_names
 from dfl_dist.config.flags import Parser, read_yaml
+from dfl_dist.config.names import canonical_names
 from dfl_dist.errors import InputError
 from dfl_dist.randomness import generator
 from dfl_dist.report.metrics import direction

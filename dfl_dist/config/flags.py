@@ -1,7 +1,6 @@
 """Command lines and YAML files to keys."""
 
 import argparse
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,12 +12,12 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import yaml
 
 from dfl_dist.config import plugins
-from dfl_dist.config.config import Config, canonical_names, declared_keys
+from dfl_dist.config.config import Config
 from dfl_dist.config.keys import ALGORITHMS, Keys
+from dfl_dist.config.names import canonical_names, declared_keys, in_full, meanings, named_parts
 from dfl_dist.console import is_first_rank
 from dfl_dist.errors import InputError
 
-log = logging.getLogger(__name__)
 _KEY = "key:"  # marks the options that are keys
 _KEY_FLAG: dict[str, Any] = {"nargs": "?", "const": True, "default": argparse.SUPPRESS}
 
@@ -93,28 +92,29 @@ def algorithms_keys() -> dict[str, list[tuple[str, Any, str]]]:
     return {name: [(", ".join(names), *use) for use, names in uses.items()] for name, uses in owners.items()}
 
 
-def load_config(file: str | Path | None, overrides: dict[str, Any]) -> Config:
-    """The keys of a YAML file, if there is one, with `overrides` on top."""
-    stored = canonical_names(read_yaml(file)) if file is not None else {}
-    if file is not None and not stored:
-        log.warning("%s holds no keys", file)
-    overrides = canonical_names(overrides)
-    keys = stored | overrides
-    # A stored run names its parts' own keys too. They go with a part that is replaced, unless the new one has them.
-    for part in stored.keys() & plugins.POSITIONAL_ARGUMENTS.keys():
-        if keys[part] != stored[part]:
-            try:
-                leaving = {n for n, key in declared_keys({part: stored[part]}).items() if key.part == part}
-            except InputError:  # it may be replaced because it has moved
-                leaving = stored.keys() - Keys.model_fields.keys()
-            for name in leaving - overrides.keys() - declared_keys(keys).keys():
-                keys.pop(name, None)
-    # A flag also overrides another spelling of a later key, unless a user's part has taken one of the two.
-    flags = {name.lower(): name for name in overrides}
-    for name in stored.keys() - overrides.keys():
-        if name.lower() in flags and not {name, flags[name.lower()]} & declared_keys(keys).keys():
-            keys.pop(name, None)
-    return Config(**keys)
+def merged(stored: dict[str, Any], overrides: dict[str, Any]) -> Config:
+    """A file's keys with `overrides` on top. A replaced part's keys go with it, unless the new one has them."""
+    stored, overrides = canonical_names(stored), canonical_names(overrides)
+    declared = declared_keys(named_parts(stored) | named_parts(overrides))
+    replaced = {
+        part for part, name in named_parts(stored).items() if named_parts(overrides).get(part, name) != name
+    }
+    try:
+        of_file = declared_keys(named_parts(overrides) | named_parts(stored))
+    except InputError:  # a part may be replaced because it has moved
+        of_file, stored = (
+            declared,
+            {name: value for name, value in stored.items() if meanings(name, declared)},
+        )
+    # The file's names mean what they did with its own parts, and otherwise what they do now.
+    keys = in_full({name: value for name, value in stored.items() if meanings(name, of_file)}, of_file)
+    keys |= in_full({name: value for name, value in stored.items() if not meanings(name, of_file)}, declared)
+    keys = {name: value for name, value in keys.items() if name in declared or not _is_of(name, replaced)}
+    return Config.of(keys | in_full(overrides, declared))
+
+
+def _is_of(name: str, parts: set[str]) -> bool:
+    return name.rpartition(".")[0] in parts
 
 
 class _Loader(yaml.SafeLoader):

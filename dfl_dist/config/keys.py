@@ -2,11 +2,12 @@
 
 import warnings
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 DEFAULT_CLIENTS = 100
+DEFAULT_LR = 0.1
 MAX_CLIENTS = 100_000
 MAX_Q = 1000
 _LARGE, _HUGE = 10**9, 1e38  # within an int32, and a float32
@@ -85,18 +86,6 @@ EXECUTION_KEYS = frozenset(
     | {"overwrite", "wandb", "tensorboard", "out", "in_memory"}
 )
 
-# The keys of the first release. Never add to them: a key that is not here must leave stored runs, their folders
-# and users' keys of its name as they are, and the code that sees to this goes by this set.
-FIRST_KEYS = frozenset(
-    {"algorithm", "Q", "rho", "momentum", "local_epochs", "participation", "server_lr", "density"}
-    | {"adaptive_sam", "rounds", "clients", "batch_size", "lr", "lr_decay", "weight_decay", "local_steps"}
-    | {"clip_norm", "loss", "model", "seed", "dataset", "data_dir", "normalize", "augment", "val_fraction"}
-    | {"partition", "alpha", "shards_per_client", "topology", "neighbors", "chebyshev", "link_failure"}
-    | {"client_dropout", "device", "precision", "engine", "transport", "mgs", "timeout", "profile", "out"}
-    | {"overwrite", "eval_every", "client_eval_every", "eval_clients", "checkpoint_every", "keep", "wandb"}
-    | {"tensorboard"}
-)
-
 
 def _key(group: str, default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, json_schema_extra={"group": group}, **limits)
@@ -121,6 +110,12 @@ def _numbers(value: Any) -> Any:
 # The key `schema` hides a deprecated method of pydantic.
 warnings.filterwarnings("ignore", 'Field name "schema" in "(Keys|Config)"')
 _Share = Annotated[float, Field(ge=0, lt=1)]
+_Value = TypeVar("_Value")
+# None until the algorithm or the data have filled it in, which they do before anything reads it.
+if TYPE_CHECKING:
+    _Filled = Annotated[_Value, None]
+else:
+    _Filled = Optional
 _Columns = str | list[str] | None
 
 
@@ -130,29 +125,29 @@ class Keys(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     algorithm: str = _algorithm("dfedsam-mgs", f"{_names('algorithm')}, or module:Class")
-    Q: int | None = _algorithm(None, "gossip steps a round; None: the algorithm's", ge=1, le=MAX_Q)
-    rho: float | None = _algorithm(
+    Q: _Filled[int] = _algorithm(None, "gossip steps a round; None: the algorithm's", ge=1, le=MAX_Q)
+    rho: _Filled[float] = _algorithm(
         None, "SAM's radius, 0 for plain SGD; None: the algorithm's", ge=0, le=_HUGE
     )
-    momentum: float | None = _algorithm(
+    momentum: _Filled[float] = _algorithm(
         None, "local momentum, restarted each round; None: the algorithm's", ge=0, lt=1
     )
-    local_epochs: int | None = _algorithm(
+    local_epochs: _Filled[int] = _algorithm(
         None, "passes over a client's samples each round; None: the algorithm's", ge=1, le=10_000
     )
-    participation: float | None = _algorithm(
+    participation: _Filled[float] = _algorithm(
         None, "share of clients that a server draws each round; None: the algorithm's", gt=0, le=1
     )
-    server_lr: float | None = _algorithm(
+    server_lr: _Filled[float] = _algorithm(
         None, "the server's step size; None: the algorithm's", gt=0, le=_HUGE
     )
-    density: float | None = _algorithm(
+    density: _Filled[float] = _algorithm(
         None, "share of weights that dispfl keeps; None: the algorithm's", gt=0, le=1
     )
     adaptive_sam: bool = _algorithm(False, "scale SAM's shift by the size of each weight")
 
     rounds: int = _training(100, "rounds of training and mixing; may be raised on resuming", ge=1, le=_LARGE)
-    clients: int | None = _training(
+    clients: _Filled[int] = _training(
         None,
         f"number of clients; None: what a natural partition or a graph file says, else {DEFAULT_CLIENTS}, "
         "or fewer for a small table",
@@ -163,7 +158,12 @@ class Keys(BaseModel):
     drop_last: bool = _training(
         False, "leave out each epoch's short last batch, unless it is a client's only one"
     )
-    lr: float = _training(0.1, "the local learning rate in round 1", ge=0, le=_HUGE)
+    lr: _Filled[float] = _training(
+        None,
+        f"the local learning rate in round 1; None: {DEFAULT_LR}, or less where a regression needs that",
+        ge=0,
+        le=_HUGE,
+    )
     lr_schedule: Literal["exponential", "cosine"] = _training(
         "exponential", "how the rate falls: by lr_decay each round, or along half a cosine over all rounds"
     )
@@ -339,3 +339,8 @@ class Keys(BaseModel):
     )
     wandb: bool = _output(False, "log to Weights & Biases; always on under a sweep agent")
     tensorboard: bool = _output(False, "log to <out>/tensorboard")
+
+    @property
+    def drawn_count(self) -> int:
+        """How many clients a server draws each round."""
+        return max(1, round(self.participation * self.clients))

@@ -1,6 +1,7 @@
 """Names a part, such as a loss, that was given from Python as the object itself, since a Config holds only text."""
 
 import hashlib
+import inspect
 import re
 import sys
 from copy import deepcopy
@@ -15,7 +16,7 @@ from dfl_dist.errors import InputError
 
 PARTS = ("algorithm", "loss", *MESSAGE_PARTS)
 SOURCE = r"<python [0-9a-f]{12}>"  # stands where a reference has its module
-_given: dict[str, Any] = {}
+_objects: dict[str, Any] = {}
 
 
 def is_object(reference: str) -> bool:
@@ -24,11 +25,16 @@ def is_object(reference: str) -> bool:
 
 def with_references(keys: dict[str, Any]) -> dict[str, Any]:
     """The keys with a reference in place of each object. A known one is named anew, as it may have changed."""
-    for part in PARTS:
-        value: Any = keys.get(part)
-        value = _given.get(value, value) if isinstance(value, str) else value
+    for name in keys:
+        if (part := name.removeprefix("builtin.")) not in PARTS:
+            continue
+        value = _objects.get(keys[name], keys[name]) if isinstance(keys[name], str) else keys[name]
         if part == "algorithm" and isinstance(value, partial) and not value.args:
-            keys, value = value.keywords | keys, value.func
+            own = inspect.signature(value.func).parameters
+            fixed = {
+                f"algorithm.{n}" if n in own else n: v for n, v in value.keywords.items() if n not in keys
+            }
+            keys, value = fixed | keys, value.func
         method = {"algorithm": "round", "compressor": "decode"}.get(part, "")
         if hasattr(value, method) and not isinstance(value, type | np.generic):
             raise InputError(
@@ -41,18 +47,18 @@ def with_references(keys: dict[str, Any]) -> dict[str, Any]:
         if is_module(value) and any(weight.requires_grad for weight in value.parameters()):
             raise InputError(f"{part}: its parameters would not be trained. Move them into the model.")
         if callable(value):
-            keys = keys | {part: _reference(value)}
+            keys = keys | {name: _reference(value)}
     return keys
 
 
 def find(part: str, reference: str) -> Any:
-    if reference not in _given:
+    if reference not in _objects:
         raise InputError(
             f"{part}: {reference.rpartition(':')[2]} was given from Python, and no file can import it. To go on, "
             f"run that script again, with Config({part}=...). What stands at the top level of a module, and not "
             "of the script, also works from the command line."
         )
-    return _given[reference]
+    return _objects[reference]
 
 
 def as_function(part: Any) -> Any:
@@ -84,7 +90,7 @@ def _reference(value: Any) -> str:
     named = value.func if isinstance(value, partial) else value
     word = re.sub(r"\W|^\d", "", getattr(named, "__name__", type(named).__name__), flags=re.ASCII)
     reference = f"<python {digest[:12]}>:{word or 'part'}"
-    _given[reference] = value
+    _objects[reference] = value
     return reference
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter
 
 from dfl_dist.config import objects
-from dfl_dist.config.keys import ALGORITHMS, BUILT_IN, FIRST_KEYS, FROM_PYTHON
+from dfl_dist.config.keys import ALGORITHMS, BUILT_IN, FROM_PYTHON
 from dfl_dist.errors import InputError, did_you_mean
 
 # The keys that may name a user's part, and the positional arguments that we call that part with.
@@ -29,6 +29,7 @@ POSITIONAL_ARGUMENTS = {
     "aggregator": ("messages", "weights"),
     "attack": ("x", "mean", "std", "rng"),
 }
+PARTS = tuple(POSITIONAL_ARGUMENTS)
 HUB = "hf://"
 _REFERENCE = re.compile(rf"(?:[\w.]+|.+\.py|{objects.SOURCE}):[A-Za-z_]\w*")
 
@@ -136,14 +137,8 @@ def built_in_keys(algorithm: str) -> dict[str, PartKey]:
 
 
 def users_parts(keys: Mapping[str, Any]) -> list[str]:
-    """Which parts are the user's own. A later key, such as `attack`, may instead be a key of one of those parts."""
-    parts: list[str] = []
-    for part in POSITIONAL_ARGUMENTS:
-        if is_reference(str(keys.get(part))) and (
-            part in FIRST_KEYS or not any(part in part_keys(other, keys[other]) for other in parts)
-        ):
-            parts.append(part)
-    return parts
+    """Which parts are the user's own."""
+    return [part for part in PARTS if is_reference(str(keys.get(part)))]
 
 
 def bind(part: str, reference: str, keys: Mapping[str, Any]) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dfl_dist.data.dataset import Dataset, Samples
-from dfl_dist.data.inputs import Inputs, each, example_of, pieces, subset, tensors_in, with_first
+from dfl_dist.data.dataset import Dataset
+from dfl_dist.data.inputs import Inputs, each, example_of, pieces, tensors_in, with_first
 from dfl_dist.data.padding import lengths, mask_of, trimmed
 from dfl_dist.data.sources.arrays import has_channels_last
 
@@ -66,12 +66,6 @@ class DeviceSamples:
     x: Inputs  # a source stays where it is
     y: Tensor
     counts: np.ndarray
-
-    @classmethod
-    def take(cls, samples: Samples, parts: list[np.ndarray], device: torch.device) -> "DeviceSamples":
-        rows = np.concatenate(parts).astype(np.int64)
-        x, y = (subset(values, rows).to(device) for values in (samples.x, samples.y))
-        return cls(x, y, np.array([len(part) for part in parts]))
 
     @cached_property
     def starts(self) -> np.ndarray:

@@ -30,11 +30,12 @@ class Samples:
     # float64. With a class for each position or the next token, int64 with -100 where a position does not count.
     y: torch.Tensor
     client: np.ndarray | None = None  # ids from 0; -1 for a test sample whose client never trains
+    group: np.ndarray | None = None  # ids, where the samples of a group must stay in one split and one client
 
     def take(self, rows: np.ndarray) -> "Samples":
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         x, y = subset(self.x, rows), subset(self.y, rows)
-        return Samples(x, y, None if self.client is None else self.client[rows])
+        return Samples(x, y, *(None if ids is None else ids[rows] for ids in (self.client, self.group)))
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,9 @@ class Dataset:
     client_names: list[str] | None = None  # by id
     encoding: dict[str, Any] | None = None  # a table's alone: plain data that turn new rows into inputs
     notes: tuple[str, ...] = ()  # for the start of a run: what was made of the data
+    warnings: tuple[str, ...] = ()  # why the run's metrics may mislead; its summary keeps them
+    test_rows: np.ndarray | None = None  # the samples that became the test set, where the data name none
     image_size: int | None = None  # the side to which each batch is scaled, if images are stored at another
-
-    @property
-    def is_of_first_release(self) -> bool:
-        """Whether version 0.1.0 could train on such data, so that its metrics must stay as they were."""
-        is_plain = self.encoding is None and not isinstance(example_of(self.train.x), Bundle)
-        return self.task == "classification" and is_plain
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -1,8 +1,11 @@
 """The keys that the sources of data read."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
+
+from dfl_dist.data.splits.earlier import SplitMemory
 
 COLUMN_KEYS = ("target_column", "client_column", "split_column", "text_column", "drop_columns")
 TEST_FRACTION = 0.2
@@ -32,6 +35,10 @@ class DataSettings:
     image_size: int | None = None
     in_memory: str | bool = "auto"
     test_fraction: float = TEST_FRACTION
+    splits: SplitMemory = field(default_factory=SplitMemory, compare=False)
+    gather: Callable[[Any], list[Any]] = lambda value: [
+        value
+    ]  # every site's value, where each has its own data
     # These are no keys. A pretrained model brings them.
     pixel_statistics: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # the mean and the deviation
     takes_pixels: bool = True  # False if its processor does more than to scale each channel

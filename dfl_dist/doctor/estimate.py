@@ -23,18 +23,18 @@ from dfl_dist.local.replay import GPU_STREAMS
 from dfl_dist.local.work_space import TrainingCall
 from dfl_dist.messages.messenger import NothingArrived
 from dfl_dist.training.preparation import memory
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import Plan
 
 SAMPLE_SECONDS = 0.5  # a sample grows until it takes this long
 _MOST_ROUNDS, _GROWTH = 5, 3
 _CHECKPOINTS = 3  # two are kept while a third is written
 
 
-def estimate_memory(problem: Problem, world: World) -> Finding:
+def estimate_memory(plan: Plan, world: World) -> Finding:
     """The figures by which a run is refused. Raises InputError where it would be."""
     threads, gpu = torch.get_num_threads(), world.device.type == "cuda"
-    memory.check_memory(problem, world, threads)
-    ranks = memory.estimate(problem, world.size, threads, gpu)
+    memory.check_memory(plan, world, threads)
+    ranks = memory.estimate(plan, world.size, threads, gpu)
     host, device = (
         max(memory.total(need for need in needs if need.on_gpu == on_gpu) for needs in ranks)
         for on_gpu in (False, True)
@@ -117,8 +117,8 @@ def _short(number: float) -> str:
 class Rehearsal:
     """A few rounds of the run's own algorithm, engine and route. It writes nothing."""
 
-    def __init__(self, problem: Problem, rank: RankState) -> None:
-        self._algorithm, self._training = problem.algorithm, _SampledTraining(rank)
+    def __init__(self, plan: Plan, rank: RankState) -> None:
+        self._algorithm, self._training = plan.algorithm, _SampledTraining(rank)
         self._rank = replace(rank, engines=cast(Any, self._training), overlaps_gossip=False)
         self._state = self._algorithm.init(Federation(Round(self._rank, 0)))
 

@@ -13,7 +13,7 @@ from dfl_dist import console
 from dfl_dist.comm.join import join
 from dfl_dist.comm.world import World, first_report
 from dfl_dist.config import Config
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.doctor import machine, privacy
 from dfl_dist.doctor.engines import EngineCheck
 from dfl_dist.doctor.estimate import Rehearsal, estimate_memory
@@ -27,8 +27,8 @@ from dfl_dist.local.replay import GPU_STREAMS
 from dfl_dist.local.threads import Threads
 from dfl_dist.local.traits import brief
 from dfl_dist.randomness import seeded
+from dfl_dist.training.preparation.plan import Plan, plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 _CONVOLUTIONS = {"model": "cnn", "momentum": 0.9, "augment": True}  # what the default job does not try
 _MOST_CLIENTS = 1024  # the default data set has a sample for each
@@ -68,7 +68,7 @@ class _Examination:
             return
         try:
             with world.sharing_errors():
-                problem = _explained(self._load, "`dfl-dist train` with these keys shows where")
+                plan = _explained(self._load, "`dfl-dist train` with these keys shows where")
         except RunError as error:
             return _note_error(self._findings, "model and data", error)
         for transport, mgs in ROUTES:
@@ -76,7 +76,7 @@ class _Examination:
         self._check("exchange", partial(check_exchange, world))
         self._check("links", partial(measure_links, world))
         self._check("checkpoint", partial(check_checkpoint, config, world))
-        self._check("memory", partial(estimate_memory, problem, world))
+        self._check("memory", partial(estimate_memory, plan, world))
         if "memory" in self._findings.failed:
             return self._findings.add(
                 "engines and time", Finding("skipped", "the run does not fit in memory")
@@ -84,26 +84,26 @@ class _Examination:
         is_default = (config.model, config.dataset) == (Config().model, Config().dataset)
         # Compiling is slow: only where `auto` could pick it, and on one model.
         compiles = world.device.type == "cuda" and config.engine == "auto" and not config.deterministic
-        own = partial(Problem, config.replace(engine="eager"), dataset=problem.dataset)
+        own = partial(plan_run, config.updated({"engine": "eager"}), dataset=plan.data.dataset)
         self._engines("", own, compiles and not is_default)
         if is_default:
             clients = min(
                 2 * GPU_STREAMS * max(world.size, 2), _MOST_CLIENTS
             )  # two for each stream of each rank
             plain = Config(**_CONVOLUTIONS, engine="eager", precision=config.precision, partition="iid")
-            self._engines(", cnn", partial(Problem, plain.replace(clients=clients)), compiles)
-        self._estimates(problem)
+            self._engines(", cnn", partial(plan_run, plain.replace(clients=clients)), compiles)
+        self._estimates(plan)
 
-    def _load(self) -> Problem:
-        problem = Problem(self._config)
-        if self._world.size > problem.config.clients:
+    def _load(self) -> Plan:
+        plan = plan_run(self._config)
+        if self._world.size > plan.config.clients:
             raise InputError(
-                f"there are more ranks ({self._world.size}) than clients ({problem.config.clients}), and each rank "
+                f"there are more ranks ({self._world.size}) than clients ({plan.config.clients}), and each rank "
                 "needs one. Start fewer ranks, or raise clients."
             )
-        return problem
+        return plan
 
-    def _engines(self, suffix: str, load: Callable[[], Problem], compiles: bool) -> None:
+    def _engines(self, suffix: str, load: Callable[[], Plan], compiles: bool) -> None:
         with Threads().managing_torch() as threads:
 
             @cache
@@ -118,9 +118,9 @@ class _Examination:
                 for name in (name for name in ENGINES if name != "eager"):
                     self._check(f"engine {name}{suffix}", partial(check, name))
 
-    def _estimates(self, problem: Problem) -> None:
+    def _estimates(self, plan: Plan) -> None:
         with Threads().managing_torch() as threads:
-            rehearsal = cache(lambda: Rehearsal(problem, set_up_rank(problem, self._world, threads)))
+            rehearsal = cache(lambda: Rehearsal(plan, set_up_rank(plan, self._world, threads)))
             keep_freed_memory()
             if self._check("time", lambda: rehearsal().time()):
                 self._check("disk", lambda: rehearsal().disk(place_of(self._config)))

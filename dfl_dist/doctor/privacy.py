@@ -8,6 +8,7 @@ from typing import Any
 
 from dfl_dist.config import Config
 from dfl_dist.config.keys import Keys
+from dfl_dist.config.names import for_display
 
 HARMLESS_VARIABLES = (
     *(
@@ -39,9 +40,9 @@ def harmless_environment() -> dict[str, str]:
 
 def harmless_keys(config: Config) -> dict[str, Any]:
     """The keys that differ from their defaults. A path keeps its last name, and a user's own text is left out."""
-    own, keys = config.model_extra or {}, {}
-    for name, value in config.to_dict().items():
-        if name in own:
+    keys = {}
+    for name, value in for_display(config.in_full()).items():
+        if name not in Keys.model_fields:
             keys[name] = value if isinstance(value, int | float | None) else "<hidden>"
         elif value != Keys.model_fields[name].default and name not in ("out", "data_dir"):
             keys[name] = Path(_IN_URLS.sub("<hidden>", value)).name if isinstance(value, str) else value
@@ -50,7 +51,7 @@ def harmless_keys(config: Config) -> dict[str, Any]:
 
 def redact(text: str, config: Config) -> str:
     """Take folders, addresses, names and secrets out of a message, which may quote another program's."""
-    own = [str(v) for v in (config.model_extra or {}).values() if not isinstance(v, int | float | None)]
+    own = [str(v) for v in config.part_keys().values() if not isinstance(v, int | float | None)]
     secrets = [value for name, value in os.environ.items() if _PRIVATE_VARIABLE.search(name.upper())]
     named = [Path(value) for value in vars(config).values() if isinstance(value, str) and os.sep in value]
     folders = [Path.cwd(), Path.home(), *(path.parent for path in named)]

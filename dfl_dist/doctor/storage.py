@@ -8,26 +8,33 @@ from typing import Any
 
 import torch
 
+from dfl_dist import algorithms
 from dfl_dist.comm.world import World
 from dfl_dist.config import Config
-from dfl_dist.config.identity import run_folder
+from dfl_dist.console import without_warnings
 from dfl_dist.doctor.findings import Finding
 from dfl_dist.errors import RunError
+from dfl_dist.store.finding import run_folder
 from dfl_dist.training.run import train
 
 _CURE = "Choose an `out` that every rank can write to, on one file system that all hosts share"
 
 
+def _folder(config: Config) -> Path:
+    with without_warnings():
+        return run_folder(algorithms.resolve(config))
+
+
 def place_of(config: Config) -> Path:
     """The nearest folder that exists on the way to the run's. A folder with files in it is never entered."""
-    out = run_folder(config).resolve()
+    out = _folder(config).resolve()
     if out.is_dir() and not any(out.iterdir()):
         return out
     return next(parent for parent in out.parents if parent.exists())
 
 
 def check_checkpoint(config: Config, world: World) -> Finding:
-    out, place = run_folder(config), place_of(config)
+    out, place = _folder(config), place_of(config)
     if out.exists() and not (out.is_dir() and os.access(out, os.W_OK)):
         raise RunError(f"{out} is no folder that this user can write to. {_CURE}")
     with ExitStack() as held:

@@ -8,7 +8,7 @@ from torch import Tensor
 from dfl_dist.comm.linear import weighted_mean, weighted_runs
 from dfl_dist.comm.mixer import Mixer
 from dfl_dist.comm.world import World
-from dfl_dist.config.resolved import ResolvedConfig
+from dfl_dist.config import Config
 from dfl_dist.federation.stopwatch import Stopwatch
 from dfl_dist.local.choose import EngineChoice
 from dfl_dist.local.engine import Workload
@@ -22,7 +22,7 @@ from dfl_dist.topology import Topology
 class RankState:
     """What one rank holds for the whole run, apart from the algorithm's state."""
 
-    config: ResolvedConfig
+    config: Config
     world: World
     block: slice  # this rank's clients, among all
     sample_counts: np.ndarray  # of all clients

@@ -2,10 +2,10 @@
 
 import math
 
-from dfl_dist.config.resolved import ResolvedConfig
+from dfl_dist.config import Config
 
 
-def learning_rate(config: ResolvedConfig, round: int) -> float:
+def learning_rate(config: Config, round: int) -> float:
     """The rate rises evenly over the warm-up. The schedule then starts from lr. Rounds count from 1."""
     if round <= config.warmup_rounds:
         return config.lr * round / config.warmup_rounds

@@ -46,7 +46,7 @@ class Federation:
         )
         counts = rank.sample_counts[rank.block]
 
-        self.config: Any = rank.config.public  # every key as used; no type can list those of users' parts
+        self.config: Any = rank.config.for_users()  # no type can list the keys of users' parts
         self.round = round  # from 1; 0 in `init`
         self.lr: float = learning_rate(rank.config, max(round, 1))
         self.clients: range = rank.clients

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfl_dist.config import plugins
+from dfl_dist.config import Config, plugins
 from dfl_dist.config.identity import idle_keys
 from dfl_dist.config.keys import MESSAGE_KEYS, MESSAGE_PARTS, Keys
-from dfl_dist.config.resolved import ResolvedConfig
 from dfl_dist.errors import InputError
 from dfl_dist.messages import attacks
 from dfl_dist.messages.compressors import Compressor, Quantize, Sign, TopK
@@ -29,7 +28,7 @@ class MessageRules:
     """
 
     def __init__(
-        self, config: ResolvedConfig, topology: Topology | None, task: Task, refuses: Mapping[str, str]
+        self, config: Config, topology: Topology | None, task: Task, refuses: Mapping[str, str]
     ) -> None:
         self.config = config
         if config.attackers >= config.clients:
@@ -58,12 +57,6 @@ class MessageRules:
     @property
     def attacker_ids(self) -> list[int]:
         return np.flatnonzero(~self.honest).tolist()
-
-    @property
-    def attack_keys(self) -> list[str]:
-        """The keys of a user's attack. They set a study's problem, so a report must not tune them."""
-        name = self.config.attack
-        return list(plugins.part_keys("attack", name)) if plugins.is_reference(name) else []
 
     @property
     def models_kept(self) -> int:
@@ -127,7 +120,7 @@ class MessageRules:
             y[theirs] = attacks.flipped(y[theirs], task)
 
     def _own(self, part: str) -> Callable[..., Any] | None:
-        name, keys = getattr(self.config, part), self.config.public.model_extra or {}
+        name, keys = getattr(self.config, part), self.config.keys_of(part)
         return plugins.bind(part, name, keys) if plugins.is_reference(name) else None
 
     def _compressor(self) -> Compressor | None:
@@ -200,7 +193,7 @@ class MessageRules:
         return steps.get(config.compressor, 1.0)
 
     def _idle(self) -> set[str]:
-        return idle_keys({name: getattr(self.config, name) for name in Keys.model_fields}, ())
+        return idle_keys(vars(self.config))
 
     def _warn_of_idle_keys(self) -> None:
         config, idle = self.config, self._idle()

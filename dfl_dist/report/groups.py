@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from dfl_dist.config.identity import idle_keys, shaping_keys
-from dfl_dist.config.keys import ALGORITHM_DEFAULTS, BUILT_IN, FIRST_KEYS, Keys
+from dfl_dist.config.keys import ALGORITHM_DEFAULTS, BUILT_IN
 from dfl_dist.config.plugins import is_reference
 from dfl_dist.report.metrics import Terms
 from dfl_dist.report.runs import Listed, Run
@@ -57,8 +57,6 @@ class Study:
 
     def __init__(self, runs: Sequence[Run], terms: Terms | None = None) -> None:
         self.terms = terms or Terms()
-        of_parts = {key for run in runs for key in run.part_keys}
-        self._contested = sorted(of_parts & Keys.model_fields.keys() - FIRST_KEYS)
         groups = self._group([run for run in runs if run.keys])
         self._names = dict.fromkeys([*TASK_KEYS, "algorithm", *(key for g in groups for key in g.keys)])
         self._hold(list(runs), groups)
@@ -77,7 +75,7 @@ class Study:
         self.groups.sort(key=lambda g: [_rank(key, g.keys.get(key)) for key in self.varying])
 
     def _group(self, runs: Sequence[Run]) -> list[Group]:
-        settings = [self.keys_of(run, _effective_keys(run)) for run in runs]
+        settings = [_effective_keys(run) for run in runs]
         for key in ("dataset", "topology", "model", "init_from"):
             name_by_content(key, runs, settings)
         name_by_code(runs, settings)
@@ -95,13 +93,6 @@ class Study:
                     run.notes.append(f"repeats {twin.name}, seed and all")
             group.runs.append(run)
         return list(groups.values())
-
-    def keys_of(self, run: Run, keys: dict[str, Any] | None = None) -> dict[str, Any]:
-        """A run's keys, or some of them. A user's key keeps its name, and a built-in one that has it gives way."""
-        hidden = set(self._contested) - run.part_keys
-        return {
-            f"built_in_{k}" if k in hidden else k: v for k, v in (run.keys if keys is None else keys).items()
-        }
 
     def has(self, metric: str) -> bool:
         return any(metric in run.final for run in self.counted)
@@ -186,8 +177,8 @@ def overrides(run: Run) -> dict[str, Any]:
 
 
 def _effective_keys(run: Run) -> dict[str, Any]:
-    idle = {"seed", *run.ignored, *idle_keys(run.keys, run.part_keys)}
-    shaping = shaping_keys(run.keys, run.part_keys) | {"rounds": run.keys["rounds"]}
+    idle = {"seed", *run.ignored, *idle_keys(run.keys)}
+    shaping = shaping_keys(run.keys) | {"rounds": run.keys["rounds"]}
     return {key: value for key, value in shaping.items() if key not in idle}
 
 

@@ -27,14 +27,14 @@ def run_rows(study: Study, sections: Sequence[Section]) -> list[dict[str, Any]]:
         taken.update(found.values())
         return found
 
-    keys = columns([*Keys.model_fields, *(key for run in study.runs for key in study.keys_of(run))], "key_")
+    keys = columns([*Keys.model_fields, *(key for run in study.runs for key in run.keys)], "key_")
     logged = [f"test_{section.measure}" for section in sections] + [
         n for run in study.runs for n in run.final
     ]
     metrics = columns([name for name in logged if name not in ("round", "lr", *COSTS)], "final_")
     rows = []
     for run in study.runs:
-        budget, values = budgets[run.name], study.keys_of(run)
+        budget, values = budgets[run.name], run.keys
         results = budget.results(run)
         rows.append(
             {"run": run.name, "status": run.status, "averaged": run.counted, "group": labels.get(run.name)}

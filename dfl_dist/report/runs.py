@@ -15,7 +15,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from dfl_dist.config.flags import describe_key
-from dfl_dist.config.identity import read_keys
+from dfl_dist.config.identity import recorded_keys
+from dfl_dist.config.names import for_display
 from dfl_dist.errors import InputError
 from dfl_dist.report.metrics import COSTS, MEASURES
 from dfl_dist.store.folder import CLIENTS, CONFIG, LOG, METRICS, SUMMARY, is_live, read_metrics, read_summary
@@ -32,7 +33,7 @@ class Listed(str):
 class _Summary(BaseModel):
     """What a report needs of summary.json."""
 
-    format_version: Literal[1]
+    format_version: Literal[2]
     status: Literal["running", "finished", "interrupted", "diverged", "failed"]
     message: str | None = None
     round: int
@@ -40,14 +41,14 @@ class _Summary(BaseModel):
     algorithm_defaults: dict[str, Any] = {}
     ignored_keys: list[str] = []
     part_keys: list[str] = []
-    attack_keys: list[str] = []
     fingerprints: dict[str, str | None] = {}
     sources: dict[str, str] = {}
-    code: dict[str, str] | None = None
-    rules: str | None = None
+    code: dict[str, str] = {}
+    labels: list[int] | None = []
+    in_eval_mode: list[str] | None = []
     warnings: list[str] = []
-    task: str | None = None  # version 0.1.0 has none of these
-    headline: str = "test_accuracy"
+    task: str
+    headline: str
     best_metric: str | None = None
     best_round: int | None = None
     out_of_patience: bool = False
@@ -62,14 +63,15 @@ class Run:
     status: str = "damaged"
     notes: list[str] = field(default_factory=list)
     keys: dict[str, Any] = field(default_factory=dict)  # as resolved; empty without a readable summary
-    part_keys: set[str] = field(default_factory=set)  # the names of those that its parts declare
-    attack_keys: list[str] = field(default_factory=list)  # those among them that its attack declares
+    attack_keys: list[str] = field(default_factory=list)  # those among them that a user's attack declares
     defaults: dict[str, Any] = field(default_factory=dict)
     ignored: frozenset[str] = frozenset()
     fingerprints: dict[str, str | None] = field(default_factory=dict)
-    code: dict[str, str] | None = None  # checksums of the user's code; version 0.1.0 has only `sources`
+    code: dict[str, str] = field(
+        default_factory=dict
+    )  # checksums of the user's code, where they are recorded
     sources: dict[str, str] = field(default_factory=dict)
-    corrected: bool = False  # whether version 0.1.0 would have given it other labels or modes
+    is_plain: bool = True  # its labels are numbered in order, and no part of its model stays in eval mode
     lines: list[RoundMetrics] = field(default_factory=list)  # rounds 1, 2, ...; finite numbers only
     task: str = "classification"
     measure: str = "accuracy"  # what its headline measures
@@ -86,7 +88,7 @@ class Run:
 
     @cached_property
     def clients(self) -> dict[str, dict[str, float]]:
-        """The defined cells of clients.csv, by the client's name. Runs of version 0.1.0 have none."""
+        """The defined cells of clients.csv, by the client's name."""
         try:
             with open(self.folder / CLIENTS, newline="", encoding="utf-8-sig") as file:
                 return {
@@ -153,19 +155,20 @@ def _read_run(folder: Path, name: str) -> Run:
     reading = SUMMARY
     try:
         summary = _summary(folder)
-        keys, run.part_keys = read_keys(summary.model_dump(exclude_unset=True))
-        run.keys = {key: _scalar(value) for key, value in keys.items()}
-        run.defaults, run.attack_keys = summary.algorithm_defaults, summary.attack_keys
+        keys = recorded_keys(summary.model_dump())
+        shown = dict(zip(keys, for_display(keys), strict=True))
+        run.keys = {shown[key]: _scalar(value) for key, value in keys.items()}
+        run.defaults = summary.algorithm_defaults
+        run.attack_keys = [name for key, name in shown.items() if key.startswith("attack.")]
         run.ignored = frozenset(summary.ignored_keys)
         run.fingerprints = summary.fingerprints
-        run.code, run.corrected = summary.code, summary.rules == "corrected"
+        run.code, run.is_plain = summary.code, (summary.labels, summary.in_eval_mode) == ([], [])
         run.sources = {part: text for part, text in summary.sources.items() if part != "first weights"}
-        run.task, run.measure = summary.task or run.task, summary.headline.rpartition("_")[2]
-        if "task" not in run.part_keys:
-            run.keys["task"] = run.task  # in place of auto
+        run.task, run.measure = summary.task, summary.headline.rpartition("_")[2]
+        run.keys["task"] = run.task  # in place of auto
         reading = METRICS
         _add_lines(run, summary)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError) as error:
         run.notes.append(f"{reading}: {getattr(error, 'strerror', error)}")
         return run
     run.status = "killed" if summary.status == "running" and not is_live(folder) else summary.status
@@ -177,7 +180,7 @@ def _read_run(folder: Path, name: str) -> Run:
 
 
 def _summary(folder: Path) -> _Summary:
-    content = read_summary(folder)
+    content = read_summary(folder, may_import=False)
     if content is None:
         raise ValueError("it is missing or unreadable")
     try:
@@ -185,7 +188,7 @@ def _summary(folder: Path) -> _Summary:
     except ValidationError as error:
         problem = error.errors()[0]
         raise ValueError(": ".join([*map(str, problem["loc"]), problem["msg"]])) from None
-    if summary.headline.rpartition("_")[2] not in MEASURES or summary.task not in (None, *TASKS):
+    if summary.headline.rpartition("_")[2] not in MEASURES or summary.task not in TASKS:
         raise ValueError(f"this version does not know its task, {summary.task}, or its {summary.headline}")
     for key, kind in (("algorithm", str), ("rounds", int), ("seed", int)):
         if not isinstance(summary.resolved.get(key), kind):
@@ -199,9 +202,7 @@ def _add_lines(run: Run, summary: _Summary) -> None:
     for number, line in enumerate(lines, start=1):
         if line["round"] != number or not line.keys() >= set(COSTS):
             raise ValueError(f"round {number} is missing, incomplete or out of place")
-    # A metric may be undefined in an evaluated round, but the accuracy of version 0.1.0 never is.
-    sign, searched = ("consensus_distance", written) if summary.task else ("test_accuracy", lines)
-    last = next((line for line in reversed(searched) if sign in line), {})
+    last: dict = next((line for line in reversed(written) if "consensus_distance" in line), {})
     if summary.best_round and summary.best_round <= last.get("round", 0):
         run.best_metric, run.best_round = summary.best_metric, summary.best_round
     run.lines, run.final = lines, _numbers(scored_line(last, written, run.best_round))

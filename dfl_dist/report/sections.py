@@ -84,7 +84,7 @@ def _measure(runs: list[Run]) -> str:
 
 
 def _is_study(run: Run) -> bool:
-    has_target = run.keys.get("target_column") is not None and "target_column" not in run.part_keys
+    has_target = run.keys.get("target_column") is not None
     return has_target or run.keys["algorithm"] in (ALONE, POOLED)
 
 

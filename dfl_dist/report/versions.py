@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from dfl_dist.config.keys import Keys
 from dfl_dist.config.plugins import is_reference
 from dfl_dist.report.runs import Run
 
@@ -17,7 +18,7 @@ def name_by_content(key: str, runs: Sequence[Run], settings: Sequence[dict[str, 
         if key in keys and (fingerprint := run.fingerprints.get(key)):
             user_keys: frozenset[tuple[str, Any]] = frozenset()
             if is_reference(str(keys[key])):
-                user_keys = frozenset(item for item in keys.items() if item[0] in run.part_keys)
+                user_keys = frozenset(item for item in keys.items() if item[0] not in Keys.model_fields)
             else:
                 keys[key] = names.setdefault(fingerprint, keys[key])
             sources[keys[key], user_keys].append((keys, run.keys["seed"], fingerprint))
@@ -37,8 +38,8 @@ def name_by_code(runs: Sequence[Run], settings: Sequence[dict[str, Any]]) -> Non
     for run, keys in zip(runs, settings, strict=True):
         alike[frozenset(keys.items())].append((run, keys))
     for members in alike.values():
-        all_say = all(run.code is not None for run, _ in members)
-        versions = [_version(run.code if all_say else run.sources, run.corrected) for run, _ in members]
+        all_say = all(run.code for run, _ in members)
+        versions = [_version(run.code if all_say else run.sources, run.is_plain) for run, _ in members]
         if len(set(versions)) > 1:
             for (run, keys), version in zip(members, versions, strict=True):
                 keys["source code"] = f"#{version}"
@@ -47,7 +48,7 @@ def name_by_code(runs: Sequence[Run], settings: Sequence[dict[str, Any]]) -> Non
                 )
 
 
-def _version(checksums: dict[str, str] | None, corrected: bool) -> str:
+def _version(checksums: dict[str, str] | None, is_plain: bool) -> str:
     """The data function's code does not count, since the data's own fingerprint does. Values may follow the seed."""
-    facts = sorted(item for item in (checksums or {}).items() if item[0] not in ("dataset", "values"))
-    return hashlib.sha256(repr([facts, corrected]).encode()).hexdigest()[:6]
+    kept = sorted(item for item in (checksums or {}).items() if item[0] not in ("dataset", "values"))
+    return hashlib.sha256(repr([kept, is_plain]).encode()).hexdigest()[:6]

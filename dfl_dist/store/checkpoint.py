@@ -2,17 +2,14 @@
 
 checkpoints/round-000012/
     manifest.json               written last; the folder gets its name only then
-    shared.safetensors          state/<tensor>[/<parameter>], initial/<parameter>, constants/<name> and best/<name>
-    clients-0-49.safetensors    <client>/state/<tensor>[/<parameter>] and <client>/buffers/<name>
+    shared.safetensors          <part>/<tensor>[/<parameter>]
+    clients-0-49.safetensors    <client>/<part>/<tensor>[/<parameter>]
 
 Large constants are stored once for all checkpoints, by `store.frozen`.
 """
 
 import hashlib
-import json
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,38 +18,16 @@ import torch
 from safetensors import torch as safetensors
 from torch import Tensor
 
-from dfl_dist.errors import InputError
-from dfl_dist.store import folder
+from dfl_dist.store import folder, migration
+from dfl_dist.store.manifest import Damaged, read_manifest
 
-MANIFEST, SHARED = "manifest.json", "shared.safetensors"
+SHARED = "shared.safetensors"
 _AS_PAIRS = ":complex"
-
-
-class Damaged(Exception):
-    """A checkpoint is not what was written."""
 
 
 def list_checkpoints(out: Path) -> list["Checkpoint"]:
     """The newest first."""
     return [Checkpoint(out, round) for round in folder.checkpoint_paths(out)]
-
-
-def newest_manifest(out: Path) -> dict[str, Any] | None:
-    for checkpoint in list_checkpoints(out):
-        with suppress(Damaged):
-            return checkpoint.manifest
-    return None
-
-
-def stored_identity(out: Path) -> dict[str, Any] | None:
-    """The manifest or the summary that describes the results in a folder, if it holds any."""
-    return newest_manifest(out) or (folder.read_summary(out) if os.path.exists(out / folder.MODEL) else None)
-
-
-def require_known_format(stored: Mapping[str, Any], path: Path) -> None:
-    version = stored.get("format_version")
-    if isinstance(version, int) and version > folder.FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, of a later dfl_dist. Upgrade, or give another --out.")
 
 
 class Checkpoint:
@@ -63,14 +38,7 @@ class Checkpoint:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        try:
-            manifest = dict(json.loads((self.path / MANIFEST).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise Damaged(f"{MANIFEST} is missing or unreadable") from None
-        require_known_format(manifest, self.path)
-        if manifest.pop("sha256", None) != _checksum_of(manifest) or manifest["round"] != self.round:
-            raise Damaged(f"{MANIFEST} fails its checksum")
-        return manifest
+        return read_manifest(self.path.parents[1], self.round)
 
     def read(self, name: str) -> dict[str, Tensor]:
         try:
@@ -79,7 +47,7 @@ class Checkpoint:
             raise Damaged(f"{name} cannot be read: {error.strerror}") from None
         if hashlib.sha256(data).hexdigest() != self.manifest["files"][name]["sha256"]:
             raise Damaged(f"{name} fails its checksum")
-        return decode(data)
+        return migration.checkpoint_tensors(decode(data), self.manifest)
 
     def files_of(self, clients: range) -> dict[str, range]:
         """The files that hold some of these clients, and which."""
@@ -122,18 +90,3 @@ def write_tensors(path: Path, views: Mapping[str, Tensor]) -> dict[str, Any]:
     data = encode(copies)
     folder.write_durably(path, data)
     return {"sha256": hashlib.sha256(data).hexdigest()}
-
-
-def commit(draft: Path, final: Path, manifest: Mapping[str, Any]) -> None:
-    """Add the manifest to a draft whose files are written, and make it a checkpoint by one rename."""
-    manifest = json.loads(json.dumps({"format_version": folder.FORMAT_VERSION, **manifest}))
-    sealed = {**manifest, "sha256": _checksum_of(manifest)}
-    with folder.writing(final):
-        folder.write_durably(draft / MANIFEST, json.dumps(sealed).encode())
-        folder.sync(draft)
-        draft.rename(final)
-        folder.sync(final.parent)
-
-
-def _checksum_of(manifest: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

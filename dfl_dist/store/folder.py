@@ -15,26 +15,18 @@ from pathlib import Path
 from typing import Any
 
 from dfl_dist.errors import InputError, RunError
+from dfl_dist.store import migration
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, METRICS, SUMMARY, MODEL = "config.yaml", "metrics.jsonl", "summary.json", "model.safetensors"
-BEST, CLIENTS = "best.safetensors", "clients.csv"
+BEST, CLIENTS, SPLIT, SCHEMA = "best.safetensors", "clients.csv", "split.npz", "schema.yaml"
 CHECKPOINTS, LOG, PROFILE, LOCK = "checkpoints", "train.log", "profile.txt", ".lock"
 FROZEN, STORAGE_PROBE = f"{CHECKPOINTS}/frozen.safetensors", ".seen-"
 _RESULTS = (
-    *(
-        MODEL,
-        BEST,
-        FROZEN,
-        CLIENTS,
-        METRICS,
-        LOG,
-        PROFILE,
-        "wandb/run-id",
-        "tensorboard/events.out.tfevents.*",
-    ),
+    *(MODEL, BEST, FROZEN, CLIENTS, SPLIT, METRICS, LOG, PROFILE),
+    *("wandb/run-id", "tensorboard/events.out.tfevents.*"),
     *(f"{name}.{kind}" for name in ("hessian", "landscape*") for kind in ("json", "png", "pdf")),
 )
 _LOCK_ATTEMPTS = 10  # is_live holds the lock for an instant
@@ -50,10 +42,10 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         _require_own_folder(path)
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        kept = any(checkpoint_paths(out) for out in path.parents[:2])
+        cure = "The disk is full: make room" if full else "Mend that"
+        kept = " The last checkpoint is unharmed." if any(map(checkpoint_paths, path.parents[:2])) else ""
         raise RunError(
-            f"cannot write {path}: {error.strerror or error}. {'The disk is full: make room' if full else 'Mend that'}"
-            f", and run the same command again.{' The last checkpoint is unharmed.' * kept}"
+            f"cannot write {path}: {error.strerror or error}. {cure}, and run the same command again.{kept}"
         ) from error
 
 
@@ -103,8 +95,16 @@ def write_atomically(path: Path, data: bytes) -> None:
             draft.unlink(missing_ok=True)
 
 
-def read_summary(out: Path) -> dict[str, Any] | None:
-    """None where it is missing, or is no summary of ours."""
+def read_summary(out: Path, may_import: bool = True) -> dict[str, Any] | None:
+    """None where it is missing, or is no summary of ours. Unless it `may_import`, no user's code is run."""
+    summary = summary_as_written(out)
+    try:
+        return summary and migration.summary(summary, Path(out), may_import)
+    except (KeyError, TypeError, AttributeError):
+        return None
+
+
+def summary_as_written(out: Path) -> dict[str, Any] | None:
     try:
         summary = json.loads((Path(out) / SUMMARY).read_bytes())
     except (OSError, ValueError):

@@ -15,7 +15,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from dfl_dist.store import folder
-from dfl_dist.store.checkpoint import Checkpoint, Damaged, decode, encode, newest_manifest
+from dfl_dist.store.checkpoint import Checkpoint, decode, encode
+from dfl_dist.store.manifest import Damaged, newest_manifest
 
 LARGE = 2**20  # bytes; less than this stays in each checkpoint
 

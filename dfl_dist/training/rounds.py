@@ -14,17 +14,17 @@ from dfl_dist.errors import InputError, RunError
 from dfl_dist.federation.copy_check import CopyCheck
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.federation.round import Round
-from dfl_dist.federation.state import State
 from dfl_dist.federation.verbs import Diverged, Federation
 from dfl_dist.local.network import Buffers
-from dfl_dist.messages.compression import MEMORY
 from dfl_dist.messages.messenger import NothingArrived
 from dfl_dist.store import folder
+from dfl_dist.store.checkpoint import Checkpoint
 from dfl_dist.store.weights import save_model
 from dfl_dist.training.evaluation.monitor import Monitor, is_due, storable
 from dfl_dist.training.logs.progress import display, shown_metrics
-from dfl_dist.training.problem import Problem
-from dfl_dist.training.saving.checkpoints import save_checkpoint
+from dfl_dist.training.preparation.plan import Plan
+from dfl_dist.training.saving.checkpoints import Part, load_checkpoint, save_checkpoint
+from dfl_dist.training.saving.parts import describe_network, require_fit, stateful_parts
 from dfl_dist.training.saving.record import Record
 from dfl_dist.training.saving.state_checks import check_form, find_divergence
 from dfl_dist.training.signals import StopRequest
@@ -39,14 +39,14 @@ _WORK_FOR_EACH_SAVE = 25  # times the last save's duration, which keeps saving n
 class Rounds:
     """The round loop of one rank, and the algorithm's state that it carries from round to round."""
 
-    def __init__(self, rank: RankState, problem: Problem, record: Record) -> None:
-        self.rank, self.record, self._about = rank, record, problem.describe_model()
-        self.algorithm = algorithm = problem.algorithm
-        self.shown = shown_metrics(problem)
-        self._monitor = Monitor(problem, rank, record, lambda: self.client_models, self.mean_model)
+    def __init__(self, rank: RankState, plan: Plan, record: Record) -> None:
+        self.rank, self.record, self._about = rank, record, plan.model.about
+        self.algorithm = algorithm = plan.algorithm
+        self.shown = shown_metrics(plan)
+        self._monitor = Monitor(plan, rank, record, lambda: self.client_models, self.mean_model)
         self.state = algorithm.init(Federation(Round(rank, 0)))
         check_form(self.state, algorithm, rank)
-        self.first_names = [*self.state.clients, *self.state.shared]
+        self._first_names = [*self.state.clients, *self.state.shared]
         self.done = self._saved = 0
         self.signal = 0
         self.leaving: SystemExit | None = None  # what the callback raised to end the program
@@ -54,12 +54,16 @@ class Rounds:
         self._attributes = dict(vars(algorithm))
         self._copy_check = CopyCheck(record.warn)
 
+    def load(self, checkpoint: Checkpoint) -> None:
+        require_fit(checkpoint, self.rank.network, self._first_names)
+        load_checkpoint(checkpoint, self._parts(), self.rank.clients, self.rank.world.device)
+
+    def _parts(self) -> dict[str, Part]:
+        return stateful_parts(self.rank, self.state, self._first_names) | {"best": self._monitor.best.part}
+
     def run(self, stop: StopRequest, callback: Callback | None) -> None:
         """Go on after round `done`, and leave the outcome in the record and the mean model in the module."""
         self._saved, self._next_save = self.done, time.monotonic() + CHECKPOINT_SECONDS
-        # A checkpoint holds the compressor's tensors among the algorithm's, which never sees them.
-        for name in [name for name in self.state.clients if name.startswith(MEMORY)]:
-            self.rank.messenger.compression.memory[name] = self.state.clients.pop(name)
         try:
             self._monitor.resume(self.done)
             self._loop(stop, callback)
@@ -203,12 +207,11 @@ class Rounds:
             check_form(self.state, self.algorithm, self.rank)
             self._check_finite()
             self.record.sync()
-            about = self.record.identity | {"best": self._monitor.best.facts}
-            about |= {"client_model": self.algorithm.client_model, "first_state": self.first_names}
-            state = State(self.state.clients | self.rank.messenger.compression.memory, self.state.shared)
+            about = self.record.identity | describe_network(self.rank.network)
+            about |= {"client_model": self.algorithm.client_model}
             try:
                 with self.rank.world.sharing_errors():
-                    save_checkpoint(out, self.done, self.rank, state, about, self._monitor.best.tensors())
+                    save_checkpoint(out, self.done, self._parts(), self.rank.clients, self.rank.world, about)
             finally:
                 if writes:
                     with suppress(RunError):  # rank 0 must not raise an error of its own over a shared one

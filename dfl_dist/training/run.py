@@ -16,7 +16,7 @@ from dfl_dist.comm.join import join
 from dfl_dist.comm.launcher import attempts
 from dfl_dist.comm.world import World
 from dfl_dist.config import Config
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.errors import EXIT_CODES, InputError
 from dfl_dist.local.arithmetic import DeviceSettings, keep_freed_memory
 from dfl_dist.local.network import stored_entries
@@ -27,12 +27,12 @@ from dfl_dist.store.weights import load_weights
 from dfl_dist.training.logs.progress import announce, describe_result, describe_round, shown_metrics
 from dfl_dist.training.logs.tracking import Trackers
 from dfl_dist.training.preparation.frozen_outputs import keeping_outputs_current
+from dfl_dist.training.preparation.plan import Plan, plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 from dfl_dist.training.rounds import Callback, Rounds
 from dfl_dist.training.saving import resume
 from dfl_dist.training.saving.provenance import FROZEN
-from dfl_dist.training.saving.record import Record, identity_of
+from dfl_dist.training.saving.record import Record
 from dfl_dist.training.signals import SAVING_SIGNALS, StopRequest
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def execute(
         for setting in (seeded(config.seed), torch.no_grad(), on_device):
             held.enter_context(setting)
         with world.sharing_errors():
-            started = _start(Problem(config, **objects), world, held)
+            started = _start(plan_run(config, **objects), world, held)
             if isinstance(started, Result):
                 return started
             keep_freed_memory()
@@ -105,11 +105,11 @@ def execute(
     return result
 
 
-def _start(problem: Problem, world: World, held: ExitStack) -> Rounds | Result:
+def _start(plan: Plan, world: World, held: ExitStack) -> Rounds | Result:
     """Make every check that can refuse the run, and only then write to its folder."""
-    config, is_first = problem.config, world.is_first
-    _require_agreement(problem, world)
-    out = problem.out
+    config, is_first = plan.config, world.is_first
+    _require_agreement(plan, world)
+    out = plan.out
     if config.out is None:
         out = Path(world.gather(str(out))[0])  # unseeded modules differ by rank
     if world.size > config.clients:
@@ -122,26 +122,24 @@ def _start(problem: Problem, world: World, held: ExitStack) -> Rounds | Result:
     if is_first:
         held.enter_context(folder.locked(out))
         afresh = config.overwrite and not resume.is_restart(out, launch)
-        finished = not afresh and resume.check_earlier_run(
-            out, identity_of(problem), problem.algorithm.fixed_rounds
-        )
+        finished = not afresh and resume.check_earlier_run(out, plan.identity, plan.algorithm.fixed_rounds)
     afresh, finished = world.gather([afresh, finished])[0]
     resume.require_shared_storage(out, world)
     if finished:
-        return _stored_result(out, problem, is_first)
+        return _stored_result(out, plan, is_first)
 
-    rank = set_up_rank(problem, world, held.enter_context(Threads().managing_torch()))
+    rank = set_up_rank(plan, world, held.enter_context(Threads().managing_torch()))
     used = {"engine": rank.engines.engine.name, "device": world.device.type}
-    if rank.topology and problem.messages.used:
+    if rank.topology and plan.messages.used:
         used |= {"transport": "p2p", "mgs": "stepwise"}
     elif rank.topology:
         with world.communicating():
             route = rank.mixer.route(rank.topology.accelerated(1))
         used |= {"transport": route.transport, "mgs": route.mgs}
-    record = Record(out, problem, rank, used, launch)
-    rounds = Rounds(rank, problem, record)
-    with keeping_outputs_current(problem, rank):
-        rounds.done = 0 if afresh else resume.restore(out, rank, rounds.state, rounds.first_names)
+    record = Record(out, plan, rank, used, launch)
+    rounds = Rounds(rank, plan, record)
+    with keeping_outputs_current(plan, rank):
+        rounds.done = 0 if afresh else resume.restore(out, world, rounds.load)
     # Once this is gathered, every rank has read, and none has failed.
     earlier = world.gather(folder.read_metrics(out) if rounds.done and is_first else [])[0]
     if is_first:
@@ -150,11 +148,11 @@ def _start(problem: Problem, world: World, held: ExitStack) -> Rounds | Result:
         with folder.writing(out / folder.LOG):
             held.enter_context(console.logging_to(out / folder.LOG))
         mixing = f", {used['mgs']} gossip by {used['transport']}" if rank.topology else ""
-        announce(problem, rank, mixing, has_server=rounds.client_models.dim() == 1)
+        announce(plan, rank, mixing, has_server=rounds.client_models.dim() == 1)
         log.info("%-10s %s%s", "folder", out, f", resuming after round {rounds.done}" if rounds.done else "")
     record.begin(rounds.done, earlier)
-    if world.unusable_gpus:
-        record.warn(world.unusable_gpus)
+    for text in filter(None, [world.unusable_gpus, *plan.data.dataset.warnings]):
+        record.warn(text)
     return rounds
 
 
@@ -189,46 +187,48 @@ def _go_on(rounds: Rounds, stop: StopRequest, callback: Callback | None) -> Resu
     return Result(status, out, record.lines, record.summary, model)
 
 
-def _stored_result(out: Path, problem: Problem, is_first: bool) -> Result:
+def _stored_result(out: Path, plan: Plan, is_first: bool) -> Result:
     summary, lines = folder.read_summary(out) or {}, folder.read_metrics(out)
     weights = load_weights(out)
-    shapes = {name: value.shape for name, value in stored_entries(problem.model).items()}
+    shapes = {name: value.shape for name, value in stored_entries(plan.model.module).items()}
     if shapes != {name: value.shape for name, value in weights.items()}:
         raise InputError(
             f"model: its tensors are not those of the run in {out}. Undo that, or use --overwrite."
         )
-    problem.model.load_state_dict(weights, strict=False)  # a module's extra state is not stored
-    if (wanted := problem.config.rounds) < (done := summary["round"]):
+    plan.model.module.load_state_dict(weights, strict=False)  # a module's extra state is not stored
+    if (wanted := plan.config.rounds) < (done := summary["round"]):
         log.warning("rounds=%d, but this result is of %d. --overwrite starts afresh", wanted, done)
     for text in summary.get("warnings", []):
         log.warning("%s", text)
     log.info(
         "%s\nfinished already. Results are in %s",
-        describe_round(summary["metrics"], done, shown_metrics(problem)),
+        describe_round(summary["metrics"], done, shown_metrics(plan)),
         out,
     )
     if is_first:
         folder.prune_finished(out, summary)  # in case a kill came first
-        Trackers(problem.given, summary["resolved"], out, lines).close("finished")
-    return Result("finished", out, lines, summary, problem.model.eval())
+        Trackers(plan.config, summary["resolved"], out, lines).close("finished")
+    return Result("finished", out, lines, summary, plan.model.module.eval())
 
 
-def _require_agreement(problem: Problem, world: World) -> None:
-    identity = identity_of(problem)
-    facts = {name: value for name, value in identity["resolved"].items() if name not in _MAY_DIFFER_BY_RANK}
-    for key, content in problem.fingerprints.items():
+def _require_agreement(plan: Plan, world: World) -> None:
+    identity = plan.identity
+    shared = {name: value for name, value in identity["resolved"].items() if name not in _MAY_DIFFER_BY_RANK}
+    for key, content in plan.identity["fingerprints"].items():
         if content:  # hosts may keep one file under two paths
-            del facts[key]
-            facts[f"the content of {key}"] = content[:12]
-    facts |= {f"the source of {key}": text[:12] for key, text in problem.sources.items() if key in facts}
-    facts |= {
-        "the model's frozen set": problem.code.get(FROZEN, "")[:12],
-        "the numbering of the labels": problem.rules,
+            del shared[key]
+            shared[f"the content of {key}"] = content[:12]
+    shared |= {
+        f"the source of {key}": text[:12] for key, text in plan.identity["sources"].items() if key in shared
+    }
+    shared |= {
+        "the model's frozen set": plan.identity["code"].get(FROZEN, "")[:12],
+        "the numbering of the labels": identity["labels"],
         "dfl_dist's version": identity["versions"]["dfl_dist"],
         "torch's version": ".".join(torch.__version__.split(".")[:2]),
         "the dealing of samples to clients": identity["split"][:12],
     }
-    first, *others = world.gather(facts)
+    first, *others = world.gather(shared)
     for rank, theirs in enumerate(others, start=1):
         for name in first | theirs:
             if first.get(name) != theirs.get(name):

@@ -8,8 +8,8 @@ import dfl_dist
 from dfl_dist.comm.world import World
 from dfl_dist.federation.round import Round
 from dfl_dist.federation.verbs import Federation
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 SIZES = [1, 7, 8, 9, 30, 17, 8]
 RULES = {
@@ -53,7 +53,7 @@ def rank_for(build, device="cpu", **keys):
         "augment": True,
     } | keys
     config = dfl_dist.Config(topology="ring", lr=0.05, **keys)
-    return set_up_rank(Problem(config, model=build(), dataset=arrays()), World(torch.device(device)))
+    return set_up_rank(plan_run(config, model=build(), dataset=arrays()), World(torch.device(device)))
 
 
 @torch.no_grad()

@@ -16,8 +16,8 @@ from dfl_dist.comm.world import World
 from dfl_dist.data.dataset import Samples, make_dataset
 from dfl_dist.federation.round import Round
 from dfl_dist.federation.verbs import Federation
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 FP64_TOLERANCE = 1e-11
 # By the seed's remainder of 7. A large eps keeps Adam from magnifying rounding.
@@ -142,7 +142,7 @@ def with_float_targets(data, task, count):
 
 def rank_for(model, data, **keys):
     config = dfl_dist.Config(**{"partition": "natural", "topology": "ring", "precision": "fp64"} | keys)
-    return set_up_rank(Problem(config, model=model, dataset=data), World(torch.device("cpu")))
+    return set_up_rank(plan_run(config, model=model, dataset=data), World(torch.device("cpu")))
 
 
 @torch.no_grad()

@@ -27,7 +27,13 @@ def write_run(folder, accuracies=(0.5, 0.6, 0.7, 0.8), *, status="finished", lin
         evaluated = {} if accuracy is None else {"test_accuracy": accuracy, "consensus_distance": 1 / number}
         lines.append({"round": number, "lr": 0.099} | costs | evaluated | dict(line))
     summary = {
-        "format_version": 1,
+        "format_version": 2,
+        "task": "classification",
+        "headline": "test_accuracy",
+        "filled": [],
+        "part_keys": [
+            name if "." in name else f"algorithm.{name}" for name in keys if name not in Keys.model_fields
+        ],
         "status": status,
         "message": None,
         "round": len(lines),
@@ -52,7 +58,7 @@ def write_study_run(
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     whose = "personal" if keys.get("algorithm") == "local" else "test"
     facts = {"task": task, "headline": f"{whose}_{'accuracy' if task == 'classification' else measure}"}
-    stored = json.loads((folder / "summary.json").read_text()) | {"part_keys": [], "metrics": lines[-1]}
+    stored = json.loads((folder / "summary.json").read_text()) | {"metrics": lines[-1]}
     (folder / "summary.json").write_text(json.dumps(stored | facts | dict(summary)))
     if clients:
         rows = [{"client": name, "test_samples": 20, f"own_{measure}": own} for name, own in clients.items()]

@@ -24,7 +24,7 @@ def test_keys_and_algorithms_need_no_torch():
     script = """if True:
         import sys
         sys.modules["torch"] = None
-        import dfl_dist.config.flags, dfl_dist.config.identity, dfl_dist.config.resolved
+        import dfl_dist.config.flags, dfl_dist.config.identity, dfl_dist.config.settings
         from dfl_dist import Config
         from dfl_dist import algorithms
         from dfl_dist.config.keys import ALGORITHMS

@@ -5,13 +5,13 @@ import os
 import shutil
 from pathlib import Path
 
-from dfl_dist.analysis.using.loading import SavedRun
+from dfl_dist.analysis.stored_run import StoredRun
 from dfl_dist.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-def export(run: SavedRun, model: str | None, out: Path) -> None:
+def export(run: StoredRun, model: str | None, out: Path) -> None:
     """`model` says where the pretrained model is, if it has moved. `out` appears only once it is whole."""
     if "base" not in run.about:
         raise InputError(

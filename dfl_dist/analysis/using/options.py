@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from dfl_dist.analysis.using.loading import SavedRun
+from dfl_dist.analysis.stored_run import StoredRun
 from dfl_dist.analysis.using.trained_model import TrainedModel
 from dfl_dist.comm.join import pick_device
 from dfl_dist.config.flags import Parser
@@ -26,8 +26,8 @@ def model_parser(command: str, description: str, computes: bool = True) -> Parse
     return parser
 
 
-def open_model(options: Namespace, keys: dict[str, Any], parts: list[str]) -> tuple[SavedRun, TrainedModel]:
+def open_model(options: Namespace, keys: dict[str, Any], parts: list[str]) -> tuple[StoredRun, TrainedModel]:
     """`keys` are the further flags. They must belong to one of the `parts` that an option names."""
-    device, run = pick_device(options.device), SavedRun(options.run, options.client, options.best, keys)
+    device, run = pick_device(options.device), StoredRun(options.run, options.client, options.best, keys)
     run.require_known_keys(**{part: getattr(options, part) for part in parts})
     return run, run.model(options.model).to(device)

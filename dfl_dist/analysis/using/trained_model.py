@@ -10,18 +10,17 @@ from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.dataset import Dataset, Samples
 from dfl_dist.data.inputs import Inputs, concatenate
 from dfl_dist.data.new_samples.arrays import InputForm
-from dfl_dist.data.padding import trimmed
 from dfl_dist.data.text.tokens import Tokenizer
 from dfl_dist.errors import InputError, brief
 from dfl_dist.local.arithmetic import tensor_float
 from dfl_dist.local.engine import scored_together
 from dfl_dist.models.calling import call_model, scores_of
-from dfl_dist.randomness import generator, seed_all, seeded
+from dfl_dist.randomness import seeded
 from dfl_dist.tasks.classes import Classification
+from dfl_dist.tasks.losses import Loss
 from dfl_dist.tasks.regression import Regression
+from dfl_dist.training.evaluation.evaluator import Evaluator
 from dfl_dist.training.saving.model_file import task_of
-
-_ACTIVATIONS = 2**14  # of one sample, where the run has not stored their number
 
 
 class TrainedModel(nn.Module):
@@ -80,24 +79,20 @@ class TrainedModel(nn.Module):
             ) from error
         return (scores.reshape(len(x), -1) if scores.dim() < 2 else scores)[:count]
 
-    def scores_in_chunks(
-        self, x: Any, seed: int, y: Tensor | None = None, trims: bool = True
-    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's place, scores and targets. The samples are cut, trimmed and seeded as in the run.
+    def evaluator(self, seed: int, loss: Loss | None = None) -> Evaluator:
+        """One that cuts, trims and seeds samples as the run did."""
+        chunk_size, trims = (
+            scored_together(self.about["activations"], self.device),
+            self.about.get("ignores_padding"),
+        )
+        return Evaluator(
+            self.task, loss or self.task.loss, self._place.dtype, self.device, chunk_size, seed, bool(trims)
+        )
 
-        `x` has a length, and gives stored samples for a slice.
-        """
-        size, device = len(x), self.device
-        together = scored_together(self.about.get("activations", _ACTIVATIONS), device)
-        count = min(-(-size // together), -(-size // 3))
-        for span in (slice(size * k // count, size * (k + 1) // count) for k in range(count)):
-            chunk, targets = x[span], torch.empty(0) if y is None else y[span]
-            if trims and self.about.get("ignores_padding"):
-                chunk, targets = trimmed(chunk, targets)
-            with seeded(seed), torch.no_grad(), tensor_float(False):
-                seed_all(int(generator(seed, "evaluation", span.start).integers(2**32)), device)
-                scores = self.scores(chunk).to(self._place.dtype)
-            yield span, scores, targets
+    def scores_in_chunks(self, x: Any, seed: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's place and scores. `x` has a length, and gives stored samples for a slice."""
+        with seeded(seed), torch.no_grad(), tensor_float(False):
+            yield from self.evaluator(seed).scored(self.scores, x, torch.empty(len(x)))
 
 
 def _output_names(task: Classification, outputs: int) -> list[str]:

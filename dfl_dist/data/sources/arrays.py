@@ -58,7 +58,7 @@ def from_arrays(given: Mapping[Any, Any], settings: DataSettings, origin: Any = 
     train, test, classes, names = _samples(as_tokens(arrays) if task == "next-token" else arrays, task)
     notes = []
     if not has_test:
-        held = hold_out(train.y.numpy(), task, train.client, settings.test_fraction)
+        held = hold_out(train.y.numpy(), task, train.client, settings, names)
         train, test = train.take(~held), train.take(held)
         notes.append(held_out_note(settings.test_fraction, names is not None))
     if settings.task == "auto" and task == "classification" and len(classes) > max(20, len(train.y) / 4):

@@ -1,5 +1,6 @@
-"""Decides whether samples are held in memory or read on demand, and makes the data set of them."""
+"""Decides whether samples are held in memory or read on demand, and makes a data set without reading it whole."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,32 +16,40 @@ from dfl_dist.data.dataset import (
     pixel_statistics,
     require_memory,
 )
-from dfl_dist.data.inputs import Inputs, Source
+from dfl_dist.data.inputs import Inputs, Source, each, pieces, tensors_in
 from dfl_dist.data.settings import DataSettings
 
-_SHARE = 0.25  # of a rank's memory, since loading holds the samples twice
+_SHARE = 0.25  # of a rank's memory
 
 
 def fits_in_memory(size: int, settings: DataSettings) -> bool:
-    """Whether samples of so many bytes are to be held in memory."""
+    """Whether a rank is to hold samples of so many bytes in memory."""
     return size <= _SHARE * memory_of_a_rank() if settings.in_memory == "auto" else bool(settings.in_memory)
+
+
+def read_whole(x: Source) -> Inputs:
+    """All of a source's samples, read in pieces so that converting them needs no second copy."""
+    require_memory(x.nbytes)
+    whole, done = each(x.example, lambda tensor: tensor.new_empty(len(x), *tensor.shape[1:])), 0
+    for piece in pieces(x):
+        for target, tensor in zip(tensors_in(whole), tensors_in(piece), strict=True):
+            target[done : done + len(piece)] = tensor
+        done += len(piece)
+    return whole
 
 
 def held_dataset(
     train: Samples, test: Samples, classes: list[str], task: str, settings: DataSettings, origin: Any = None
 ) -> Dataset:
     """`origin` is plain data that tell the inputs' files from any others, so that they need be hashed only once."""
-    size = train.x.nbytes + test.x.nbytes
-    in_memory = fits_in_memory(size, settings)
-    if in_memory and any(isinstance(part.x, Source) for part in (train, test)):
-        require_memory(size)
-    train, test = (replace(part, x=_loaded(part.x) if in_memory else part.x) for part in (train, test))
 
     def once(what: str, compute: Callable[[], Any]) -> Any:
         if origin is None:
             return compute()
         targets = fingerprint(*(replace(part, x=part.y[:0]) for part in (train, test)))
-        return remembered([what, origin, targets, task, settings.normalize, settings.test_fraction], compute)
+        rows = settings.splits.test_rows
+        held_out = None if rows is None else hashlib.sha256(rows.tobytes()).hexdigest()
+        return remembered([what, origin, targets, task, settings.normalize, held_out], compute)
 
     measure = partial(pixel_statistics, train.x, settings.normalize)
     mean, std = once("statistics", measure) if settings.normalize == "auto" else measure()
@@ -48,10 +57,6 @@ def held_dataset(
     if settings.in_memory is False:
         train, test = (replace(part, x=_on_demand(part.x)) for part in (train, test))
     return Dataset(train, test, classes, mean and tuple(mean), std and tuple(std), digest, task)
-
-
-def _loaded(x: Inputs) -> Inputs:
-    return x[:] if isinstance(x, Source) else x
 
 
 def _on_demand(x: Inputs) -> Source:

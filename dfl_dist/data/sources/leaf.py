@@ -11,7 +11,7 @@ import numpy as np
 from dfl_dist.data.dataset import Dataset, require_memory
 from dfl_dist.data.settings import TEST_FRACTION, DataSettings
 from dfl_dist.data.sources.arrays import from_arrays
-from dfl_dist.data.splits.holdout import evenly
+from dfl_dist.data.splits.holdout import hold_out
 from dfl_dist.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -23,12 +23,14 @@ _User = tuple[str, np.ndarray, np.ndarray]
 
 
 def read_leaf(train_files: list[Path], test_files: list[Path], settings: DataSettings) -> Dataset:
-    arrays = _read_arrays(train_files, test_files, settings.test_fraction)
+    arrays = _read_arrays(train_files, test_files, settings)
     return from_arrays(arrays, settings if test_files else replace(settings, test_fraction=TEST_FRACTION))
 
 
-def _read_arrays(train_files: list[Path], test_files: list[Path], fraction: float) -> dict[str, np.ndarray]:
-    """The arrays of a .npz file. Without test files, `fraction` of each user's samples is held out."""
+def _read_arrays(
+    train_files: list[Path], test_files: list[Path], settings: DataSettings
+) -> dict[str, np.ndarray]:
+    """The arrays of a .npz file. Without test files, a share of each user's samples is held out."""
     try:
         sizes = [file.stat().st_size for file in train_files + test_files]
         require_memory(_PARSED * max(sizes) + sum(sizes))
@@ -37,11 +39,10 @@ def _read_arrays(train_files: list[Path], test_files: list[Path], fraction: floa
         raise InputError(f"it cannot be read ({error}). Check its permissions.") from error
     for users in (train, test):
         users.sort(key=lambda user: user[0])  # the order of a JSON object's keys means nothing
-    if not test_files:
-        _log.warning(
-            f"The data name no test set, so {100 * fraction:g}% of each user's samples are held out as one."
-        )
-        held = [(name, x, y, _held_out(x, y, fraction)) for name, x, y in train]
+    if train and not test_files:
+        share = f"{100 * settings.test_fraction:g}%"
+        _log.warning(f"The data name no test set, so {share} of each user's samples are held out as one.")
+        held = [(*user, out) for user, out in zip(train, _held_out(train, settings), strict=True)]
         train = [(name, x[~out], y[~out]) for name, x, y, out in held]
         test = [(name, x[out], y[out]) for name, x, y, out in held if out.any()]
     arrays = {}
@@ -96,16 +97,18 @@ def _arrays(x: list, y: list, owner: str) -> tuple[np.ndarray, np.ndarray]:
     return inputs.reshape(-1, *_FEMNIST) if inputs.shape[1:] == (784,) else inputs, labels
 
 
-def _held_out(x: np.ndarray, y: np.ndarray, fraction: float) -> np.ndarray:
-    """Evenly in the order of the labels, as stored runs had it; but the end of a text, whose samples overlap."""
-    out = np.zeros(len(y), bool)
-    if x.dtype.kind == "U":
-        out[max(1, len(y) - int(len(y) * fraction + 1e-6)) :] = True
-    else:
-        out[np.argsort(y if y.ndim == 1 and y.dtype != object else out, kind="stable")] = evenly(
-            len(y), fraction
-        )
-    return out
+def _held_out(users: list[_User], settings: DataSettings) -> list[np.ndarray]:
+    """By label; but the end of a text, whose samples overlap."""
+    names, inputs, labels = zip(*users, strict=True)
+    sizes = list(map(len, labels))
+    if inputs[0].dtype.kind == "U":
+        return [np.arange(size) >= max(1, size - int(size * settings.test_fraction + 1e-6)) for size in sizes]
+    is_sortable = all(y.ndim == 1 and y.dtype != object for y in labels)
+    ranks = [
+        np.unique(y, return_inverse=True)[1] if is_sortable else np.zeros(len(y), np.int64) for y in labels
+    ]
+    held = hold_out(np.concatenate(ranks), "leaf", np.repeat(range(len(users)), sizes), settings, names)
+    return np.split(held, np.cumsum(sizes)[:-1])
 
 
 def _as_tokens(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

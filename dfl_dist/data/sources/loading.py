@@ -3,6 +3,7 @@
 import logging
 import os
 import unicodedata
+from dataclasses import replace
 from glob import escape, glob
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def load_dataset(config: DataSettings, given: Any = None) -> Dataset:
                 f"the inputs are integers other than uint8, which are taken as tokens, and {config.model} "
                 "has no embedding. Give pixels as uint8 and measurements as floats, or name your own model."
             )
-        return dataset
+        return replace(dataset, test_rows=config.splits.test_rows)
     except InputError as error:
         name = "" if given is not None or config.dataset == FROM_PYTHON else f" {config.dataset}"
         raise InputError(f"dataset{name}: {error}") from error.__cause__

@@ -14,7 +14,7 @@ _Arrays = dict[str, Inputs]
 
 
 def choose_task(arrays: _Arrays) -> str:
-    """Whatever can be one class for each sample is that, as in the first release. What is in doubt is refused."""
+    """Whatever can be one class for each sample is that. What is in doubt is refused."""
     if "y_train" not in arrays:
         return "next-token"
     x, y = arrays["x_train"], arrays["y_train"]

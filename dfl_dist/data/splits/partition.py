@@ -1,8 +1,10 @@
-"""Splits the training samples among the clients. A resumed run splits again, so the draws must not change."""
+"""Deals the training samples to the clients, and holds out their validation samples."""
 
+import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from dfl_dist.config.keys import MAX_CLIENTS
 from dfl_dist.data.dataset import Dataset
+from dfl_dist.data.splits.earlier import EarlierSplit
+from dfl_dist.data.splits.holdout import draw_share, units
 from dfl_dist.errors import InputError
 from dfl_dist.randomness import generator
 
@@ -24,6 +28,19 @@ class Split:
     train: list[np.ndarray]
     val: list[np.ndarray]
     owners: dict[str, np.ndarray]  # the client of each sample of the data's "test" and "val" sets, or -1
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The split as a run stores it."""
+        parts = [*self.train, *self.val]
+        clients = np.repeat(np.arange(len(parts)), list(map(len, parts)))[np.argsort(np.concatenate(parts))]
+        held = {f"{name}_owners": owners for name, owners in self.owners.items()}
+        return {"owners": clients % len(self.train), "validation": clients >= len(self.train), **held}
+
+    def checksum(self) -> str:
+        parts = [*self.train, *self.val]
+        return hashlib.sha256(
+            np.concatenate([list(map(len, parts)), *parts]).astype("<i8").tobytes()
+        ).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -54,22 +71,42 @@ def count_clients(dataset: Dataset, config: PartitionSettings) -> int | None:
 
 
 def split(
-    dataset: Dataset, config: PartitionSettings, strata: Callable[[Tensor], np.ndarray] = np.asarray
+    dataset: Dataset,
+    config: PartitionSettings,
+    strata: Callable[[Tensor], np.ndarray] = np.asarray,
+    earlier: EarlierSplit | None = None,
 ) -> Split:
     """`strata` gives each sample the class that it is dealt by, from all samples' targets."""
     held = {name: part for name, part in (("test", dataset.test), ("val", dataset.val)) if part}
     labels, *held_labels = classes_of(dataset, strata)
-    owners = _owners(dataset, labels, config)
-    clients = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
-    held_owners = {}
+    natural = _natural(dataset) if count_clients(dataset, config) else None
+    if not (dealt := earlier and earlier.dealt(labels, natural)):
+        deal = partial(_owners, dataset, config=config)
+        owners = _by_group(deal, labels, dataset.train.group) if natural is None else natural
+        dealt = {"owners": owners, "validation": _validation(dataset, owners, config)}
+    owners, validation, held_owners = dealt["owners"], dealt["validation"], {}
     for (name, part), classes in zip(held.items(), held_labels, strict=True):
-        if config.partition == "natural" and part.client is not None:
+        if f"{name}_owners" in dealt:
+            held_owners[name] = dealt[f"{name}_owners"]
+        elif natural is not None and part.client is not None:
             held_owners[name] = part.client
-        elif dataset.is_of_first_release:
-            held_owners[name] = np.full(len(classes), -1)
         else:
-            held_owners[name] = _like(owners, labels, classes, generator(config.seed, f"{name} owners"))
-    return Split(*_hold_out(clients, config), held_owners)
+            alike = partial(_like, owners, labels, rng=generator(config.seed, f"{name} owners"))
+            held_owners[name] = _by_group(alike, classes, part.group)
+    clients = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+    return Split(
+        [ids[~validation[ids]] for ids in clients], [ids[validation[ids]] for ids in clients], held_owners
+    )
+
+
+def _by_group(
+    deal: Callable[[np.ndarray], np.ndarray], labels: np.ndarray, groups: np.ndarray | None
+) -> np.ndarray:
+    """A group is dealt as one sample, by the class of its first."""
+    if groups is None:
+        return deal(labels)
+    firsts, members = units(groups)
+    return deal(labels[firsts])[members]
 
 
 def classes_of(dataset: Dataset, strata: Callable[[Tensor], np.ndarray]) -> list[np.ndarray]:
@@ -107,8 +144,6 @@ def _natural(dataset: Dataset) -> np.ndarray:
 
 def _owners(dataset: Dataset, labels: np.ndarray, config: PartitionSettings) -> np.ndarray:
     """The client of each training sample."""
-    if count_clients(dataset, config):
-        return _natural(dataset)
     if dataset.train.client is not None:
         logging.getLogger(__name__).warning(
             f"The data set names its own {dataset.train.client.max() + 1} clients, but partition="
@@ -214,20 +249,15 @@ def _log_gamma(alpha: float, shape: int | tuple[int, int], rng: np.random.Genera
     return np.log(rng.standard_gamma(alpha + 1, shape)) - rng.standard_exponential(shape) / alpha
 
 
-def _hold_out(
-    clients: list[np.ndarray], config: PartitionSettings
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _validation(dataset: Dataset, owners: np.ndarray, config: PartitionSettings) -> np.ndarray:
     if not config.val_fraction:
-        return clients, [ids[:0] for ids in clients]
-    rng = generator(config.seed, "validation")
-    train, val = [], []
-    for ids in clients:
-        held = rng.permutation(len(ids)) < min(int(config.val_fraction * len(ids) + 0.5), len(ids) - 1)
-        train.append(ids[~held])
-        val.append(ids[held])
-    if not any(map(len, val)):
+        return np.zeros(len(owners), bool)
+    train, names = dataset.train, dataset.client_names if config.partition == "natural" else None
+    purpose = f"validation/{config.seed}"
+    held = draw_share(train.y.numpy(), dataset.task, owners, names, train.group, config.val_fraction, purpose)
+    if not held.any():
         raise InputError(
             f"val_fraction={config.val_fraction} holds out nothing, as no client has more than "
-            f"{max(map(len, clients))} sample(s). Raise it, or use fewer clients."
+            f"{np.bincount(owners).max()} sample(s). Raise it, or use fewer clients."
         )
-    return train, val
+    return held

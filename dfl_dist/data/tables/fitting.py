@@ -158,7 +158,7 @@ class Fitting:
             self.notes.append(f"clients, by {self.roles.client or 'file'}: {some(names)}")
         if not (splits == TEST).any():
             fraction, owners = self.settings.test_fraction, None if clients is None else clients[train]
-            splits[train[hold_out(y[train], self.encoding["task"], owners, fraction)]] = TEST
+            splits[train[hold_out(y[train], self.encoding["task"], owners, self.settings)]] = TEST
             self.notes.append(held_out_note(fraction, clients is not None))
         else:
             self.settings.warn_if_fraction_is_set()

@@ -1,9 +1,7 @@
 """Pretrained models, from the Hugging Face Hub or a folder. Their libraries are imported only when one is opened."""
 
-import os
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from dfl_dist.config.plugins import is_pretrained
@@ -31,12 +29,6 @@ def open_base(name: str, stored: Mapping[str, Any] | None = None) -> Base | None
     with explaining(name):
         files = find_files(name, earlier["revision"] if earlier.get("name") == name else None)
         return (TimmBase if "architecture" in files.config else TransformersBase)(files)
-
-
-def located(name: str, run: Path) -> str:
-    """A stored run's `model`. A relative folder that is not here is looked for in the folders above the run."""
-    places = (str(parent / name) for parent in run.resolve().parents)
-    return name if os.path.isdir(name) else next(filter(os.path.isdir, places), name)
 
 
 def same_base(name: Any, stored: Mapping[str, Any]) -> Base:

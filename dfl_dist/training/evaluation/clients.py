@@ -1,20 +1,21 @@
-"""Evaluates each client's own model: on the whole test set, and on the samples that are its own."""
+"""Evaluates each client's own model: on the whole test set, and on the held-out samples that are its own."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from dfl_dist.data.federated import HeldOut
 from dfl_dist.data.inputs import subset
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.randomness import generator
 from dfl_dist.tasks import is_lower_better
 from dfl_dist.tasks.base import SOUND
-from dfl_dist.tasks.classes import Classification, defined_mean
-from dfl_dist.training.evaluation.evaluator import HeldOut, Marker
-from dfl_dist.training.problem import Problem
+from dfl_dist.tasks.classes import ANSWER, Classification, defined_mean
+from dfl_dist.training.evaluation.evaluator import Evaluator, Model
+from dfl_dist.training.preparation.plan import Plan
 
 Row = dict[str, Any]  # of clients.csv
 Outcomes = Mapping[str, np.ndarray]  # by held-out set
@@ -24,151 +25,128 @@ _CLIENT_SHARE = 0.1
 _ALWAYS_AFFORDABLE = 1e11  # or this many, a few seconds of one core,
 _FEWEST_CLIENTS = 5  # and is given to at least so many clients.
 _PREFIXES = {"test": "", "val": "val_"}
+_LEAST_COST = 10_000  # multiplications; a tiny model costs less than reading its sample and ranking its score
+
+
+class ClientResults(NamedTuple):
+    """What every rank learns of the clients' own models."""
+
+    metrics: dict[str, float]
+    scalars: dict[str, float]  # the user's, where no mean model has them
+    rows: list[Row]
+    is_sound: bool  # whether all outputs were finite
+    answers: set[float]  # some of the classes that they answer on the test set; two, if there are two
 
 
 class ClientEvaluator:
     """Measures the clients' own models. Each rank takes its own clients."""
 
     def __init__(
-        self,
-        problem: Problem,
-        rank: RankState,
-        sets: Mapping[str, HeldOut],
-        marker: Marker,
-        scalars: Callable[[Tensor], dict[str, float]] | None,
+        self, plan: Plan, rank: RankState, sets: Mapping[str, HeldOut], evaluator: Evaluator
     ) -> None:
-        """`scalars` gives the user's scalars from a model's scores, where the clients' models are to have them."""
-        config, self._task, data = rank.config, problem.task, problem.dataset
-        self._rank, self._sets, self._marker, self._scalars = rank, sets, marker, scalars
-        self._alone = not problem.algorithm.has_mean_model
-        algorithm = problem.algorithm
-        self._serves_mean = algorithm.has_mean_model and algorithm.mean_model in (
-            None,
-            algorithm.client_model,
-        )
+        config, algorithm, data = plan.config, plan.algorithm, plan.data
+        self._rank, self._sets, self._evaluator, self._task = rank, sets, evaluator, evaluator.task
+        self._alone = not algorithm.has_mean_model
+        self._serves_mean = not self._alone and algorithm.mean_model in (None, algorithm.client_model)
         order = generator(config.seed, "judged").permutation(config.clients)
-        self._chosen = set(
-            order[rank.honest[order]][: self._affordable(problem)].tolist()
-        )  # these get the whole test set
-        # Version 0.1.0 measured the chosen clients alone, and its runs keep their metrics.
-        self._by_chosen = config.eval_clients is not None or data.is_of_first_release
-        names = data.client_names if config.partition == "natural" else None
-        self._names = [names[client] if names else client for client in rank.clients]
-        self._trained = [data.train.y[part] for part in problem.split.train[rank.block]]
+        self._on_whole_set = set(order[rank.honest[order]][: self._affordable(plan)].tolist())
+        self._names = [data.names[client] if data.names else client for client in rank.clients]
+        self._sizes = [len(rows) for rows in data.split.train[rank.block]]
 
-    def _affordable(self, problem: Problem) -> int:
-        config = self._rank.config
+    def _affordable(self, plan: Plan) -> int:
+        config = plan.config
         if config.eval_clients is not None:
             return config.eval_clients
         every = config.eval_every if self._alone else config.client_eval_every
         times = -(-config.rounds // (every or config.rounds))
-        budget = max(_CLIENT_SHARE * problem.length.multiplications, _ALWAYS_AFFORDABLE) / times
-        # A tiny model costs less than reading its sample and ranking its score.
-        least = 0 if problem.dataset.is_of_first_release and not self._alone else 10_000
-        cost = len(self._sets["test"].y) * max(problem.traits.multiplications, least)
+        budget = max(_CLIENT_SHARE * plan.length.multiplications, _ALWAYS_AFFORDABLE) / times
+        cost = len(self._sets["test"].y) * max(plan.model.traits.multiplications, _LEAST_COST)
         return max(int(budget / cost), _FEWEST_CLIENTS)
 
-    @torch.no_grad()
-    def evaluate(
-        self, models: Tensor, of_mean: Outcomes
-    ) -> tuple[dict[str, float], dict[str, float], list[Row], bool]:
-        """The metrics, the user's scalars, a row for each client, and whether all outputs were finite."""
+    def evaluate(self, models: Tensor, of_mean: Outcomes) -> ClientResults:
         task, gathered = self._task, self._rank.world.gather(list(self._measure(models, of_mean)))
         found = [client for of_rank in gathered for client in of_rank]
         whole = [client["whole"] for client in found if client["whole"]]
         headlines = np.array([metrics[f"test_{task.headline}"] for metrics in whole])
-        metrics = {
-            f"client_{task.headline}_mean": float(headlines.mean()),
-            f"client_{task.headline}_worst": float(
-                headlines.max() if is_lower_better(task.headline) else headlines.min()
-            ),
-            f"client_{task.headline}_std": float(headlines.std()),
-        }
-        rows = [client["row"] for client in found if client["whole"] or not self._by_chosen]
+        worst = headlines.max() if is_lower_better(task.headline) else headlines.min()
+        spread = {"mean": headlines.mean(), "worst": worst, "std": headlines.std()}
+        metrics = {f"client_{task.headline}_{name}": float(value) for name, value in spread.items()}
+        rows = [client["row"] for client in found]
+        measured = [c["row"] for c in found if c["whole"] or self._rank.config.eval_clients is None]
         owned = [kind for kind, samples in self._sets.items() if any(map(len, samples.own))]
         for name in (
             task.headline,
             *(f"{_PREFIXES[kind]}{metric}" for kind in owned for metric in task.metrics),
         ):
-            metrics[f"personal_{name}"] = defined_mean([row[f"own_{name}"] for row in rows])
-        metrics["clients_evaluated"] = len(whole)
-        if self._alone:
-            metrics |= _means(whole)
+            metrics[f"personal_{name}"] = defined_mean([row[f"own_{name}"] for row in measured])
+        metrics |= {"clients_evaluated": len(whole)} | (_means(whole) if self._alone else {})
         scalars = _means([client["scalars"] for client in found if client["scalars"]])
-        return metrics, scalars, [client["row"] for client in found], all(client["sound"] for client in found)
+        answers = {answer for client in found for answer in client["answers"]}
+        return ClientResults(metrics, scalars, rows, all(client["sound"] for client in found), answers)
 
     def _measure(self, models: Tensor, of_mean: Outcomes) -> Iterator[dict[str, Any]]:
         rank = self._rank
         keeps_buffers = rank.network.traits.changes_buffers and not rank.shares_buffers
-        # A server's model is every client's, and has been marked as the mean model.
-        served = (
-            self._judged(of_mean, {})
-            if models.dim() == 1 and not keeps_buffers and self._serves_mean
-            else None
-        )
+        # A server's model is every client's, and has been scored as the mean model.
+        is_served = models.dim() == 1 and not keeps_buffers and self._serves_mean
+        served = self._judged(of_mean, {}) if is_served else None
         for row, client in enumerate(rank.clients):
             if not rank.honest[client]:
                 continue
             whole, own, found = served or self._of_own_model(
                 models if models.dim() == 1 else models[row], row
             )
-            cells = {"client": self._names[row], "train_samples": len(self._trained[row])}
+            cells: Row = {"client": self._names[row], "train_samples": self._sizes[row]}
             cells |= {f"{kind}_samples": len(samples.own[client]) for kind, samples in self._sets.items()}
-            yield found | {
-                "row": cells | self._cells("own", row, whole, own) | self._cells("mean", row, of_mean, {})
-            }
+            cells |= self._cells("own", client, whole, own) | self._cells("mean", client, of_mean, {})
+            yield found | {"row": cells}
 
-    def _of_own_model(self, model: Tensor, row: int) -> tuple[Outcomes, Outcomes, dict[str, Any]]:
+    def _of_own_model(self, weights: Tensor, row: int) -> tuple[Outcomes, Outcomes, dict[str, Any]]:
         rank, client, sets = self._rank, self._rank.clients[row], self._sets
-        chosen = client in self._chosen
+        chosen = client in self._on_whole_set
         if not chosen and rank.config.eval_clients is not None:
             return self._judged({}, {})
-        with rank.network.evaluating(model, {kind: rows[row] for kind, rows in rank.buffers.items()}):
-            kinds = [kind for kind in sets if chosen and (kind == "test" or self._alone)]
-            whole = {kind: self._marker.outcomes(model, sets[kind].x, sets[kind].y) for kind in kinds}
-            own = {kind: self._own_outcomes(model, kind, client) for kind in sets if kind not in whole}
-            scores = (part for _, part in self._marker.scores(model, sets["test"].x, sets["test"].y))
-            scalars = self._scalars(torch.cat(list(scores))) if chosen and self._scalars else {}
+        model, whole, scalars = partial(rank.engines.engine.scores, weights), {}, dict[str, float]()
+        with rank.network.evaluating(weights, {kind: rows[row] for kind, rows in rank.buffers.items()}):
+            for kind in (kind for kind in sets if chosen and (kind == "test" or self._alone)):
+                with_scalars = self._alone and kind == "test"
+                whole[kind], found = self._evaluator.outcomes(
+                    model, sets[kind].x, sets[kind].y, None, with_scalars
+                )
+                scalars |= found
+            own = {kind: self._own_outcomes(model, sets[kind], client) for kind in sets if kind not in whole}
         return self._judged(whole, own, scalars)
 
     def _judged(
         self, whole: Outcomes, own: Outcomes, scalars: Any = None
     ) -> tuple[Outcomes, Outcomes, dict[str, Any]]:
         """A model's outcomes on whole sets and on its client's own samples, with what the ranks gather of them."""
-        metrics = self._task.metrics if self._alone else [self._task.headline]
-        measured = {
-            f"{kind}_{name}": self._task.measure(name, whole[kind]) for kind in whole for name in metrics
-        }
+        task = self._task
+        metrics = task.metrics if self._alone else [task.headline]
+        measured = {f"{kind}_{name}": task.measure(name, whole[kind]) for kind in whole for name in metrics}
         is_sound = all(outcomes[:, SOUND].all() for outcomes in {**whole, **own}.values() if len(outcomes))
-        return whole, own, {"whole": measured, "scalars": scalars, "sound": is_sound}
+        tells = self._alone and whole and isinstance(task, Classification)
+        answers = np.unique(whole["test"][:, ANSWER])[:2].tolist() if tells else []
+        return whole, own, {"whole": measured, "scalars": scalars, "sound": is_sound, "answers": answers}
 
-    def _own_outcomes(self, model: Tensor, kind: str, client: int) -> np.ndarray:
-        samples, places = self._sets[kind], self._sets[kind].own[client]
-        if not len(places):
+    def _own_outcomes(self, model: Model, samples: HeldOut, client: int) -> np.ndarray:
+        if not len(places := samples.own[client]):
             return np.empty(0)
-        # A model that calls squeeze() may trip on a single sample.
-        rows = np.resize(places, max(len(places), 2))
-        return self._marker.outcomes(model, subset(samples.x, rows), subset(samples.y, rows))[: len(places)]
+        rows = np.resize(
+            places, max(len(places), 2)
+        )  # a model that calls squeeze() may trip on a single sample
+        return self._evaluator.outcomes(model, subset(samples.x, rows), subset(samples.y, rows))[0][
+            : len(places)
+        ]
 
-    def _cells(self, whose: str, row: int, whole: Outcomes, own: Outcomes) -> dict[str, float]:
+    def _cells(self, whose: str, client: int, whole: Outcomes, own: Outcomes) -> dict[str, float]:
         """Each metric of one model on a client's own samples, from its outcomes on a whole set or on those alone."""
-        task, client = self._task, self._rank.clients[row]
         cells: dict[str, float] = {}
         for kind, samples in self._sets.items():
             outcomes = whole[kind][samples.own[client]] if kind in whole else own.get(kind, np.empty(0))
             cells |= {
-                f"{whose}_{_PREFIXES[kind]}{metric}": task.measure(metric, outcomes)
-                for metric in task.metrics
+                f"{whose}_{_PREFIXES[kind]}{m}": self._task.measure(m, outcomes) for m in self._task.metrics
             }
-        if isinstance(task, Classification) and "test" in whole and not len(self._sets["test"].own[client]):
-            # With no test sample of its own, the test set stands in, weighted by the client's classes.
-            recalls = task.recalls(whole["test"])
-            shares = np.bincount(task.ranks(self._trained[row]).numpy(), minlength=len(recalls)) * ~np.isnan(
-                recalls
-            )
-            cells[f"{whose}_accuracy"] = (
-                float(shares @ np.nan_to_num(recalls) / shares.sum()) if shares.any() else np.nan
-            )
         return cells
 
 

@@ -1,114 +1,130 @@
-"""The test and validation samples, and the outcomes that a model gets on them."""
+"""A model and samples in, metrics out: for training, for `evaluate` and for the flatness tools."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dfl_dist.data.inputs import Inputs, Source, ahead, concatenate, samples_in, subset
+from dfl_dist.comm.world import World
+from dfl_dist.data.inputs import Inputs, Source, ahead, samples_in
 from dfl_dist.data.padding import has_positions, mask_of, trimmed
-from dfl_dist.federation.rank_state import RankState
+from dfl_dist.errors import InputError
+from dfl_dist.federation.scalars import merge_scalars, users_scalar
 from dfl_dist.randomness import generator, seed_all
 from dfl_dist.tasks.base import Task
-from dfl_dist.training.problem import Problem
+from dfl_dist.tasks.classes import Classification, defined_mean
+from dfl_dist.tasks.losses import Loss
 
+Model = Callable[[Inputs], Tensor]  # from samples as they are stored to their scores
+ScalarFunction = Callable[[Tensor, Tensor], object]
 _READ_AT_ONCE = 1 << 25  # bytes
 
 
+def scalar_functions(parts: Iterable[Any]) -> list[ScalarFunction]:
+    """The `scalars` of those of a user's module, data function and loss that have one."""
+    return [function for part in parts if callable(function := getattr(part, "scalars", None))]
+
+
 @dataclass(frozen=True)
-class HeldOut:
-    """Samples that no client trains on. Every rank has them all."""
+class Evaluator:
+    """Scores samples a chunk at a time, and reduces each to its outcomes, from which the task gives every metric."""
 
-    x: Inputs
-    y: Tensor
-    own: list[np.ndarray]  # for each client, the places of those that are its own
+    task: Task
+    loss: Loss
+    dtype: torch.dtype
+    device: torch.device
+    chunk_size: int
+    seed: int | None  # None for a model that draws no random numbers
+    trims: bool  # whether a chunk's padding may be cut off
+    chunks_matter: bool = (
+        True  # whether outputs may depend on the chunk, which is then the same however it is run
+    )
+    functions: Sequence[ScalarFunction] = ()
 
-
-def held_out(problem: Problem, device: torch.device) -> dict[str, HeldOut]:
-    """The sets by the prefix of their metrics: "test", and "val" if there is one."""
-    data, split, clients = problem.dataset, problem.split, problem.config.clients
-    x, y = (subset(values, np.concatenate(split.val)) for values in (data.train.x, data.train.y))
-    owners = np.repeat(range(clients), list(map(len, split.val)))
-    if data.val is not None:
-        x, y = concatenate([x, data.val.x]), torch.cat([y, data.val.y])
-        owners = np.concatenate([owners, split.owners["val"]])
-    sets = {"test": (data.test.x, data.test.y, split.owners["test"]), "val": (x, y, owners)}
-    return {
-        name: HeldOut(x.to(device), y.to(device), _by_owner(owners, clients))
-        for name, (x, y, owners) in sets.items()
-        if len(y)
-    }
-
-
-def _by_owner(owners: np.ndarray, clients: int) -> list[np.ndarray]:
-    order = np.argsort(owners, kind="stable")
-    return np.split(order, np.searchsorted(owners[order], np.arange(clients)))[1:]
-
-
-class Marker:
-    """Outcomes samples by the model that the rank's module holds, a chunk at a time."""
-
-    def __init__(self, rank: RankState, task: Task) -> None:
-        self._rank, self._task = rank, task
-
-    def outcomes(self, model: Tensor, x: Inputs, y: Tensor) -> np.ndarray:
-        """All samples' outcomes, on this rank alone."""
-        parts = [self._mark(scores, targets) for _, scores, targets in self._scored(model, x, y)]
-        return torch.cat(parts).cpu().numpy()
-
-    def shared_outcomes(
-        self, model: Tensor, samples: HeldOut, kept: list[Tensor] | None = None
-    ) -> np.ndarray:
-        """The same outcomes on every rank, each of which makes a share. `kept` is given all samples' scores."""
-        outcomes, scores = [], []
-        for span, part, targets in self._scored(model, samples.x, samples.y, True, joined=kept is not None):
-            outcomes.append((span, self._mark(part, targets)))
-            scores += [] if kept is None else [(span, part)]
-        if kept is not None:
-            kept.append(self._joined(scores, len(samples.y), self._rank.network.dtype))
-        return self._joined(outcomes, len(samples.y), torch.float64).cpu().numpy()
-
-    def scores(self, model: Tensor, x: Inputs, y: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's scores, which can be joined."""
-        return ((span, scores) for span, scores, _ in self._scored(model, x, y, joined=True))
-
-    def _scored(
-        self, model: Tensor, x: Inputs, y: Tensor, shared: bool = False, joined: bool = False
+    def scored(
+        self, model: Model, x: Inputs, y: Tensor, sharing: World | None = None, padded: bool = False
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's scores and targets. Scores for positions keep their padding if they are to be `joined`."""
-        rank, world, traits = self._rank, self._rank.world, self._rank.network.traits
-        # Where outputs may depend on the batch, the samples are cut alike on any number of ranks.
-        chunks = self._chunks(x, multiple_of=world.size if shared and not traits.unbatchable else 1)
-        chunks = chunks[world.rank :: world.size] if shared else chunks
-        for span, chunk in zip(chunks, ahead(x, chunks), strict=True):
-            if traits.draws_random:  # perhaps in eval mode too
-                seed_all(int(generator(rank.config.seed, "evaluation", span.start).integers(2**32)), y.device)
-            targets = y[span]
-            mask = mask_of(chunk) if traits.ignores_padding else None
-            if mask is not None and not (joined and has_positions(y, mask.shape[1])):
-                chunk, targets = trimmed(chunk, targets)
-            scores = rank.engines.engine.scores(model, chunk)
-            yield span, scores.reshape(len(targets), -1) if scores.dim() < 2 else scores, targets
+        """Each chunk's place, scores and targets. Ranks that are `sharing` the samples each take some chunks.
 
-    def _mark(self, scores: Tensor, y: Tensor) -> Tensor:
-        network = self._rank.network
-        scores = scores.to(network.dtype)
-        return self._task.outcomes(scores, y, network.loss(scores.clone(), y))
+        Scores for positions keep their width if they are `padded`, so that they can be joined.
+        """
+        chunks = self._chunks(x, sharing.size if sharing and not self.chunks_matter else 1)
+        chunks = chunks[sharing.rank :: sharing.size] if sharing else chunks
+        for span, chunk in zip(chunks, ahead(x, chunks), strict=True):
+            if self.seed is not None:
+                seed_all(int(generator(self.seed, "evaluation", span.start).integers(2**32)), self.device)
+            targets, mask = y[span], mask_of(chunk) if self.trims else None
+            if mask is not None and not (padded and has_positions(y, mask.shape[1])):
+                chunk, targets = trimmed(chunk, targets)
+            scores = model(chunk).to(self.dtype)
+            yield span, scores.reshape(span.stop - span.start, -1) if scores.dim() < 2 else scores, targets
+
+    @torch.no_grad()
+    def outcomes(
+        self, model: Model, x: Inputs, y: Tensor, sharing: World | None = None, with_scalars: bool = False
+    ) -> tuple[np.ndarray, dict[str, float]]:
+        """A row for each sample, the same on all ranks that are `sharing` them, and the user's scalars."""
+        keeps, rows, kept = with_scalars and bool(self.functions), [], []
+        for span, scores, targets in self.scored(model, x, y, sharing, padded=keeps):
+            rows.append((span, self.task.outcomes(scores, targets, self.loss(scores.clone(), targets))))
+            if keeps:
+                kept.append((span, scores))
+        scalars = self._scalars(_joined(kept, len(y), self.dtype, sharing), y) if keeps else {}
+        return _joined(rows, len(y), torch.float64, sharing).cpu().numpy(), scalars
+
+    def metrics(self, prefix: str, outcomes: np.ndarray) -> dict[str, float]:
+        found = {f"{prefix}_{metric}": self.task.measure(metric, outcomes) for metric in self.task.metrics}
+        if prefix == "test" and isinstance(self.task, Classification):
+            found["balanced_accuracy"] = defined_mean(self.task.recalls(outcomes))
+        return found
+
+    @torch.no_grad()
+    def right_answers(self, model: Model, x: Inputs, y: Tensor) -> np.ndarray:
+        """Whether a classifier is right about each sample."""
+        assert isinstance(self.task, Classification)
+        right = [
+            (self.task.answers(scores) == targets) & scores.amax(1).isfinite()
+            for _, scores, targets in self.scored(model, x, y)
+        ]
+        return torch.cat(right).cpu().numpy()
 
     def _chunks(self, x: Inputs, multiple_of: int) -> list[slice]:
         """Even chunks, since a last one of a single sample would trip a model that calls squeeze()."""
-        samples, size = len(x), self._rank.engines.engine.scored_together
-        if isinstance(x, Source) and not self._rank.network.traits.unbatchable:
+        samples, size = len(x), self.chunk_size
+        if isinstance(x, Source) and not self.chunks_matter:
             size = min(size, max(samples_in(_READ_AT_ONCE, x), 3))
         count = min(-(-samples // (size * multiple_of)) * multiple_of, -(-samples // 3))
         return [slice(samples * k // count, samples * (k + 1) // count) for k in range(count)]
 
-    def _joined(self, parts: list[tuple[slice, Tensor]], samples: int, dtype: torch.dtype) -> Tensor:
-        world = self._rank.world
-        shape = world.gather(parts and parts[0][1].shape[1:])[0]  # rank 0 always has a chunk
-        whole = torch.zeros(samples, *shape, dtype=dtype, device=world.device)
-        for span, part in parts:
-            whole[span] = part
-        return world.sum_tensor(whole)
+    def _scalars(self, scores: Tensor, y: Tensor) -> dict[str, float]:
+        """Each function sees the whole set at once, since an F1 or an AUC is no mean over chunks."""
+        found: dict[str, float] = {}
+        for function in self.functions:
+            values = function(scores.clone(), y.clone())
+            if not isinstance(values, Mapping):
+                raise InputError(
+                    f"scalars(outputs, labels) must return a dict, not a {type(values).__name__}."
+                )
+            found = merge_scalars(
+                found, {name: float(users_scalar(name, v).mean()) for name, v in values.items()}
+            )
+        return found
+
+
+def training_metrics(accuracy: float, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {"train_accuracy": accuracy, "generalization_error": accuracy - metrics["test_accuracy"]}
+
+
+def _joined(
+    parts: list[tuple[slice, Tensor]], samples: int, dtype: torch.dtype, world: World | None
+) -> Tensor:
+    if world is None:
+        return torch.cat([part for _, part in parts])
+    shape = world.gather(parts and parts[0][1].shape[1:])[0]  # rank 0 always has a chunk
+    whole = torch.zeros(samples, *shape, dtype=dtype, device=world.device)
+    for span, part in parts:
+        whole[span] = part
+    return world.sum_tensor(whole)

@@ -1,151 +1,140 @@
-"""Evaluates the mean model and the clients' own models."""
+"""Evaluates a run's mean model, and says where its numbers, or the clients' own, mean less than they seem to."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dfl_dist.config import plugins
-from dfl_dist.data.inputs import subset
-from dfl_dist.errors import InputError
 from dfl_dist.federation.rank_state import RankState
-from dfl_dist.federation.scalars import merge_scalars, users_scalar
 from dfl_dist.local.network import Buffers
 from dfl_dist.tasks.base import SOUND
-from dfl_dist.tasks.classes import ANSWER, TRUTH, Classification, defined_mean
+from dfl_dist.tasks.classes import ANSWER, Classification
 from dfl_dist.training.evaluation.clients import ClientEvaluator, Row
-from dfl_dist.training.evaluation.evaluator import Marker, held_out
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.evaluation.evaluator import (
+    Evaluator,
+    Model,
+    ScalarFunction,
+    scalar_functions,
+    training_metrics,
+)
+from dfl_dist.training.preparation.plan import Plan
 
 _OF_EVERY_RUN = {"round", "seconds", "lr", "train_loss", "client_bytes", "wire_bytes", "gradient_evaluations"}
 
 
-def built_in_metrics(problem: Problem) -> set[str]:
-    """The names of the built-in metrics that a run of this problem gives."""
-    task, validates = problem.task, problem.dataset.val is not None or any(map(len, problem.split.val))
-    has_own_tests = bool((problem.split.owners["test"] >= 0).any())
+def built_in_metrics(plan: Plan) -> set[str]:
+    """The names of the built-in metrics that a run of this plan gives."""
+    task, validates = plan.model.task, plan.data.dataset.val is not None or any(map(len, plan.data.split.val))
+    has_own_tests = bool((plan.data.split.owners["test"] >= 0).any())
     prefixes = ["test", *["personal"] * has_own_tests, *["val", "personal_val"] * validates]
     names = {f"{prefix}_{metric}" for prefix in prefixes for metric in task.metrics} | {
         f"personal_{task.headline}"
     }
     names |= {f"client_{task.headline}_{summary}" for summary in ("mean", "worst", "std")}
-    if isinstance(task, Classification) and problem.algorithm.has_mean_model:
+    if isinstance(task, Classification) and plan.algorithm.has_mean_model:
         names |= {"balanced_accuracy", "train_accuracy", "generalization_error"}
     return names | _OF_EVERY_RUN | {"consensus_distance", "clients_evaluated"}
 
 
-def has_own_scalars(problem: Problem) -> bool:
-    return plugins.is_reference(problem.config.algorithm) or bool(_scalar_functions(problem))
+def has_own_scalars(plan: Plan) -> bool:
+    return plugins.is_reference(plan.config.algorithm) or bool(_scalar_functions(plan))
 
 
-def _scalar_functions(problem: Problem) -> list[Callable[[Tensor, Tensor], object]]:
-    named = {"dataset": problem.config.dataset, "loss": problem.config.loss}
-    parts = [plugins.load(part, named[part]) for part in plugins.users_parts(named)]
-    offered = (getattr(part, "scalars", None) for part in (problem.model, *parts))
-    return [function for function in offered if callable(function)]
+def _scalar_functions(plan: Plan) -> list[ScalarFunction]:
+    named = {"dataset": plan.config.dataset, "loss": plan.config.loss}
+    return scalar_functions(
+        [plan.model.module, *(plugins.load(p, named[p]) for p in plugins.users_parts(named))]
+    )
 
 
-class Evaluator:
-    """Measures a run's models. Each rank outcomes a share of the samples, and every rank gets every metric."""
+class RunEvaluation:
+    """Measures a run's models. Each rank scores a share of the samples, and every rank gets every metric."""
 
-    def __init__(self, problem: Problem, rank: RankState) -> None:
-        self._rank, self._world, self._task = rank, rank.world, problem.task
-        self._sets, self._marker = held_out(problem, rank.world.device), Marker(rank, problem.task)
+    def __init__(self, plan: Plan, rank: RankState) -> None:
+        world, network, traits = rank.world, rank.network, rank.network.traits
+        self._rank, self._task, self._outputs = rank, plan.model.task, plan.model.about["outputs"]
+        self._sets = plan.data.held_out(world.device, world.size)
         self._sets |= {name: replace(self._sets[name], x=x) for name, x in rank.held_out_inputs.items()}
-        self._outputs, self._has_accuracy = (
-            problem.outputs,
-            problem.outputs > 1 or len(problem.task.classes) < 3,
+        self._evaluator = Evaluator(
+            self._task,
+            network.loss,
+            network.dtype,
+            world.device,
+            rank.engines.engine.scored_together,
+            plan.config.seed if traits.draws_random else None,  # it may do so in eval mode too
+            traits.ignores_padding,
+            bool(traits.unbatchable),
+            _scalar_functions(plan),
         )
-        self._trained_here = len(rank.work.samples.y)
-        if problem.algorithm.pools_samples:
-            self._trained_here = int(rank.sample_counts[0]) if rank.world.is_first else 0
         self._outcomes: dict[str, np.ndarray] = {}  # the mean model's, when it was last evaluated
         self._is_unsound = False
-        self._scalar_functions = _scalar_functions(problem)
-        by_clients = self._scalar_functions and not problem.algorithm.has_mean_model
-        self._clients = ClientEvaluator(
-            problem, rank, self._sets, self._marker, self._scalars if by_clients else None
-        )
-        if self._scalar_functions:  # so that a fault in them shows before any training
-            self.of_mean(rank.network.initial, rank.network.initial_buffers)
+        self._r2, self._answers = np.nan, set[float]()  # of the run's model, or else of the clients' own
+        self._clients = ClientEvaluator(plan, rank, self._sets, self._evaluator)
+        if self._evaluator.functions:  # so that a fault in them shows before any training
+            self.of_mean(network.initial, network.initial_buffers)
             self._outcomes = {}
 
-    @torch.no_grad()
-    def of_mean(self, model: Tensor, buffers: Buffers) -> tuple[dict[str, float], dict[str, float]]:
+    def of_mean(self, weights: Tensor, buffers: Buffers) -> tuple[dict[str, float], dict[str, float]]:
         """The built-in metrics of the mean model, and the scalars of the user's parts."""
-        task = self._task
-        scores: list[Tensor] | None = [] if self._scalar_functions else None
-        with self._rank.network.evaluating(model, buffers):
-            self._outcomes = {
-                name: self._marker.shared_outcomes(model, samples, scores if name == "test" else None)
-                for name, samples in self._sets.items()
-            }
-            self._is_unsound = not all(outcomes[:, SOUND].all() for outcomes in self._outcomes.values())
-            metrics = {
-                f"{name}_{metric}": task.measure(metric, outcomes)
-                for name, outcomes in self._outcomes.items()
-                for metric in task.metrics
-            }
-            if isinstance(task, Classification):
-                metrics["balanced_accuracy"] = defined_mean(task.recalls(self._outcomes["test"]))
-                metrics["train_accuracy"] = self._train_accuracy(model)
-                metrics["generalization_error"] = metrics["train_accuracy"] - metrics["test_accuracy"]
-            return metrics, self._scalars(scores[0]) if scores else {}
+        rank, evaluator = self._rank, self._evaluator
+        model, metrics, scalars = (
+            partial(rank.engines.engine.scores, weights),
+            dict[str, float](),
+            dict[str, float](),
+        )
+        with rank.network.evaluating(weights, buffers):
+            for name, samples in self._sets.items():
+                self._outcomes[name], own = evaluator.outcomes(
+                    model, samples.x, samples.y, rank.world, name == "test"
+                )
+                metrics |= evaluator.metrics(name, self._outcomes[name])
+                scalars |= own
+            if isinstance(self._task, Classification):
+                metrics |= training_metrics(self._train_accuracy(model), metrics)
+                self._answers = set(self._outcomes["test"][:, ANSWER].tolist())
+        self._is_unsound = not all(outcomes[:, SOUND].all() for outcomes in self._outcomes.values())
+        self._r2 = metrics.get("test_r2", np.nan)
+        return metrics, scalars
 
     def of_clients(self, models: Tensor) -> tuple[dict[str, float], dict[str, float], list[Row]]:
-        """The metrics of the clients' own models, the user's scalars where no mean model has them, and a row for
-        each client."""
-        metrics, scalars, rows, is_sound = self._clients.evaluate(models, self._outcomes)
-        self._is_unsound = not is_sound or (self._is_unsound and bool(self._outcomes))
-        return metrics, scalars, rows
+        """The metrics of the clients' own models, the user's scalars where no mean model has them, and their rows."""
+        found = self._clients.evaluate(models, self._outcomes)
+        self._is_unsound = not found.is_sound or (self._is_unsound and bool(self._outcomes))
+        if not self._outcomes:
+            self._r2 = np.fmax.reduce(
+                [found.metrics.get(name, np.nan) for name in ("test_r2", "personal_r2")]
+            )
+            self._answers = found.answers
+        return found.metrics, found.scalars, found.rows
 
     def doubts(self, final: bool) -> Iterator[str]:
         """Why the last evaluation means less than it seems to."""
+        task = self._task
         if self._is_unsound:
             yield (
                 "some of the model's outputs are not finite in evaluation, and count as wrong answers. "
                 "Look for a division by zero or an overflow in eval mode"
             )
-        elif final and self._outcomes and "r2" in self._task.metrics:
-            if self._task.measure("r2", self._outcomes["test"]) < -1:
-                yield "the model predicts far worse than the targets' mean would. Try a lower lr, or set clip_norm"
-        elif final and self._outcomes and isinstance(self._task, Classification) and self._has_accuracy:
-            truth, answers = (np.unique(self._outcomes["test"][:, column]) for column in (TRUTH, ANSWER))
-            if len(answers) == 1 < len(truth):
-                answer = self._task.classes[int(answers[0])] if answers[0] >= 0 else "no known class"
-                cure = "Try another lr, scaled inputs, or loss=balanced"
-                if self._outputs == 1 and answers[0] == 1:
-                    cure = (
-                        "A single output is read as a logit, so leave out a last sigmoid, or try another lr"
-                    )
+        elif final and self._r2 < -1:
+            yield "the model predicts far worse than the targets' mean would. Try a lower lr, or set clip_norm"
+        elif final and len(self._answers) == 1 and (self._outputs > 1 or len(task.classes) < 3):
+            answer, cure = int(min(self._answers)), "Try another lr, scaled inputs, or loss=balanced"
+            if self._outputs == 1 and answer == 1:
+                cure = "A single output is read as a logit, so leave out a last sigmoid, or try another lr"
+            if len(self._sets["test"].y.unique()) > 1:
                 yield (
-                    f"the model answers {answer} for every test sample, so its accuracy is only "
-                    f"that class's share. {cure}"
+                    f"the model answers {task.classes[answer] if answer >= 0 else 'no known class'} for every test "
+                    f"sample, so its accuracy is only that class's share. {cure}"
                 )
 
-    def _train_accuracy(self, model: Tensor) -> float:
-        samples, count = self._rank.work.samples, self._trained_here
-        x = samples.x if count == len(samples.y) else subset(samples.x, np.arange(count))
-        honest = samples.y.new_tensor(np.repeat(self._rank.honest[self._rank.block], samples.counts))
-        right = torch.zeros((), dtype=torch.int64, device=samples.y.device)
-        for span, scores in self._marker.scores(model, x, samples.y):
-            is_right = (Classification.answers(scores) == samples.y[span]) & scores.amax(1).isfinite()
-            right += (is_right * honest[span]).sum()
-        total, counted = self._world.all_reduce_sum([int(right), int(honest[:count].sum())])
-        return total / counted
-
-    def _scalars(self, scores: Tensor) -> dict[str, float]:
-        """Each function sees the whole test set at once, since an F1 or an AUC is no mean over chunks."""
-        found: dict[str, float] = {}
-        for function in self._scalar_functions:
-            values = function(scores.clone(), self._sets["test"].y.clone())
-            if not isinstance(values, Mapping):
-                raise InputError(
-                    f"scalars(outputs, labels) must return a dict, not a {type(values).__name__}."
-                )
-            found = merge_scalars(
-                found, {name: float(users_scalar(name, v).mean()) for name, v in values.items()}
-            )
-        return found
+    def _train_accuracy(self, model: Model) -> float:
+        rank, samples = self._rank, self._rank.work.samples
+        counted = np.repeat(rank.honest[rank.block], samples.counts)
+        if rank.is_pooled:  # the first client has all samples, and the others only a stand-in
+            counted &= np.repeat(np.array(rank.clients) == 0, samples.counts)
+        right = self._evaluator.right_answers(model, samples.x, samples.y) & counted
+        total, count = rank.world.all_reduce_sum([int(right.sum()), int(counted.sum())])
+        return total / count

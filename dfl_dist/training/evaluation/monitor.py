@@ -10,8 +10,8 @@ from dfl_dist.federation.rank_state import RankState
 from dfl_dist.federation.scalars import merge_scalars
 from dfl_dist.local.network import Buffers
 from dfl_dist.training.evaluation.best_round import Best
-from dfl_dist.training.evaluation.mean_model import Evaluator
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.evaluation.mean_model import RunEvaluation
+from dfl_dist.training.preparation.plan import Plan
 from dfl_dist.training.saving.record import Record
 
 Line = dict[str, Any]  # of metrics.jsonl
@@ -22,7 +22,7 @@ class Monitor:
 
     def __init__(
         self,
-        problem: Problem,
+        plan: Plan,
         rank: RankState,
         record: Record,
         client_models: Callable[[], Tensor],
@@ -30,15 +30,15 @@ class Monitor:
     ) -> None:
         self._rank, self._record, self._config = rank, record, rank.config
         self._client_models, self._mean_model = client_models, mean_model
-        self._evaluator, self._has_mean = Evaluator(problem, rank), problem.algorithm.has_mean_model
-        self.best = Best(problem, record.out, rank.world.is_first)
+        self._evaluator, self._has_mean = RunEvaluation(plan, rank), plan.algorithm.has_mean_model
+        self.best = Best(plan, rank, record.out)
 
     def is_last(self, round: int) -> bool:
         return round == self._config.rounds or self.best.is_exhausted
 
     def resume(self, round: int) -> None:
         """Evaluate the round that the run resumes after, if that had failed, or was not due then."""
-        self.best.restore(round)
+        self.best.write_again()
         lines = [line for line in self._record.lines[-1:] if line["round"] == round]
         line = lines[0] if lines else {"round": round} if self.is_last(round) else None
         if line and self._due(round)[0]:
@@ -48,14 +48,14 @@ class Monitor:
         self._summarise(round)
 
     def evaluated(self, line: Line, logged: dict[str, float]) -> Line:
-        """The line with the evaluation that is due. A user's scalar replaces a built-in metric of its name."""
+        """The line with the evaluation that is due."""
         round, line, evaluator = line["round"], line | logged, self._evaluator
         of_mean, of_clients = self._due(round)
         if not of_mean:
             return storable(line)
 
         def add(metrics: dict[str, float], scalars: dict[str, float]) -> Line:
-            return storable(line | metrics | line | merge_scalars(logged, scalars))
+            return storable(line | metrics | merge_scalars(logged, scalars))
 
         with self._rank.stopwatch.phase("evaluation"):
             if self._has_mean:
@@ -87,8 +87,8 @@ class Monitor:
 
     def _summarise(self, round: int) -> None:
         if self.best.metric:
-            facts = {"best_metric": self.best.metric, "best_round": self.best.facts["round"]}
-            self._record.summary |= facts | {
+            best = {"best_metric": self.best.metric, "best_round": self.best.round}
+            self._record.summary |= best | {
                 "out_of_patience": self.best.is_exhausted and round < self._config.rounds
             }
 

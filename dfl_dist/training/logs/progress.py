@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from rich import progress
 
+from dfl_dist.config import Config
 from dfl_dist.config.keys import ALPHA_PARTITIONS
-from dfl_dist.config.resolved import ResolvedConfig
 from dfl_dist.console import console
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.models.finetuning import describe_finetune
 from dfl_dist.tasks.base import Task
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import Plan
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 30  # the longest that a log goes without a line, if rounds are shorter
@@ -24,8 +24,8 @@ _WORDS = {"auroc": "AUROC", "rmse": "RMSE"}
 _FORMS = {"accuracy": ".2%", "loss": ".4f", "auroc": ".4f", "distance": ".2e"}
 
 
-def announce(problem: Problem, rank: RankState, mixing: str, has_server: bool) -> None:
-    config, world, counts = rank.config, rank.world, np.array([len(part) for part in problem.split.train])
+def announce(plan: Plan, rank: RankState, mixing: str, has_server: bool) -> None:
+    config, world, counts = rank.config, rank.world, np.array([len(part) for part in plan.data.split.train])
     unit = "local step" if config.local_steps else "local epoch"
     work = _some(config.local_steps or config.local_epochs, unit)
     sizes = f"{counts.min():,}" if counts.min() == counts.max() else f"{counts.min():,} to {counts.max():,}"
@@ -41,18 +41,20 @@ def announce(problem: Problem, rank: RankState, mixing: str, has_server: bool) -
     lines = {
         "algorithm": f"{config.algorithm}: {rounds} of {work}, {_describe_step(config)}",
         "data": f"{config.dataset}: {_some(config.clients, 'client')} of {sizes} samples, {dealt}",
-        "task": _describe_task(problem.task) + ", picked by task=auto" * (config.task == "auto"),
+        "task": _describe_task(plan.model.task) + ", picked by task=auto" * (config.task == "auto"),
         "model": f"{config.model}: {rank.network.layout.size:,} parameters, {config.precision}",
-        "head": base.head_origin if (base := problem.base) and base.head and not config.init_from else None,
-        "trains": describe_finetune(problem.model, config.finetune, config.lora_rank),
+        "head": base.head_origin
+        if (base := plan.model.base) and base.head and not config.init_from
+        else None,
+        "trains": describe_finetune(plan.model.module, config.finetune, config.lora_rank),
         "frozen": "its first part has been computed once for each sample" * bool(rank.held_out_inputs),
-        "graph": problem.topology.describe() if problem.topology else server,
-        **({"messages": rules} if (rules := problem.messages.describe()) else {}),
+        "graph": plan.topology.describe() if plan.topology else server,
+        **({"messages": rules} if (rules := plan.messages.describe()) else {}),
         "engine": f"{rank.engines.engine.name} on {world.device.type}, {ranks}",
     }
     for name, text in filter(itemgetter(1), lines.items()):
         log.info("%-10s %s", name, text)
-        for note in problem.dataset.notes if name == "data" else ():
+        for note in plan.data.dataset.notes if name == "data" else ():
             log.info("%-10s %s", "", note)
     if config.participation < 1 and config.drawn_count == 1 < config.clients:
         log.warning(
@@ -60,7 +62,7 @@ def announce(problem: Problem, rank: RankState, mixing: str, has_server: bool) -
         )
 
 
-def _describe_step(config: ResolvedConfig) -> str:
+def _describe_step(config: Config) -> str:
     decay = f"decaying by {config.lr_decay:g}" if config.lr_decay < 1 else "constant"
     schedule = "cosine" if config.lr_schedule == "cosine" else decay
     schedule += f" after {_some(config.warmup_rounds, 'round')} of warm-up" * bool(config.warmup_rounds)
@@ -82,15 +84,15 @@ def _some(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
-def shown_metrics(problem: Problem) -> dict[str, str]:
+def shown_metrics(plan: Plan) -> dict[str, str]:
     """The metrics of a line of progress, with the words before each. The run's headline is the first after the loss."""
-    task, metric = problem.task, problem.task.headline
+    task, metric = plan.model.task, plan.model.task.headline
     metrics = [metric]
-    is_table = problem.dataset.encoding is not None
-    if "auroc" in task.metrics and metric != "auroc" and (is_table or problem.has_rare_class):
+    is_table = plan.data.dataset.encoding is not None
+    if "auroc" in task.metrics and metric != "auroc" and (is_table or plan.has_rare_class):
         metrics.append("auroc")  # accuracy may be no more than the share of the larger class
     shown = {"train_loss": "train loss"}
-    if not problem.algorithm.has_mean_model:
+    if not plan.algorithm.has_mean_model:
         shown |= {f"personal_{name}": f"own test {_WORDS.get(name, name)}" for name in metrics}
         return shown | {f"personal_val_{metric}": "validation"}
     shown |= {f"test_{name}": f"test {_WORDS.get(name, name)}" for name in metrics}

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from dfl_dist.config import Config
-from dfl_dist.config.identity import run_folder
 from dfl_dist.errors import EXIT_CODES
+from dfl_dist.store.finding import new_folder
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class _WandB:
         self._arguments = {
             "config": resolved,
             "name": os.environ.get("WANDB_NAME", out.name),
-            "group": os.environ.get("WANDB_RUN_GROUP", run_folder(config.replace(seed=0, out=None)).name),
+            "group": os.environ.get("WANDB_RUN_GROUP", new_folder(config.updated({"seed": 0})).name),
         }
         if not os.environ.get("WANDB_SWEEP_ID"):  # an agent names the project and the run itself
             self._arguments["project"] = os.environ.get("WANDB_PROJECT", "dfl-dist")

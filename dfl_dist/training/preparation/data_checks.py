@@ -4,8 +4,8 @@ import logging
 
 import torch
 
-from dfl_dist.config.keys import BUILT_IN, DEFAULT_CLIENTS
-from dfl_dist.config.resolved import ResolvedConfig
+from dfl_dist.config import Config
+from dfl_dist.config.keys import BUILT_IN
 from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.inputs import some_values
 from dfl_dist.data.sources.arrays import has_channels_last
@@ -13,30 +13,9 @@ from dfl_dist.errors import InputError
 
 log = logging.getLogger(__name__)
 _LARGE = 1e4
-_ROWS_OF_A_CLIENT = 32
 
 
-def choose_partition(wanted: str, dataset: Dataset) -> str:
-    if wanted in ("dirichlet", "dirichlet-by-class", "pathological") and dataset.task == "next-token":
-        raise InputError(
-            f"partition={wanted} deals samples by class, and texts have none. Use iid or natural, "
-            "or quantity for unequal sizes."
-        )
-    if wanted != "auto":
-        return wanted
-    if dataset.encoding is not None and dataset.train.client is not None:
-        return "natural"
-    return "iid" if dataset.task == "next-token" else "dirichlet"
-
-
-def default_clients(dataset: Dataset) -> int:
-    """Tables are often small, and a step on three rows is too noisy for the default rate."""
-    if dataset.encoding is None:
-        return DEFAULT_CLIENTS
-    return min(max(len(dataset.train.y) // _ROWS_OF_A_CLIENT, 2), DEFAULT_CLIENTS)
-
-
-def check_data(config: ResolvedConfig, dataset: Dataset) -> None:
+def check_data(config: Config, dataset: Dataset) -> None:
     x, task = dataset.train.x, dataset.task
     if config.loss == "balanced" and task != "classification":
         raise InputError(f"loss=balanced weights classes, but the task is {task}. Leave loss out.")

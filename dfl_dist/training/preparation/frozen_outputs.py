@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dfl_dist.comm.world import World
-from dfl_dist.data.batches import DeviceSamples, InputScaler
+from dfl_dist.data.batches import InputScaler
+from dfl_dist.data.federated import HeldOut
 from dfl_dist.data.inputs import Inputs
 from dfl_dist.data.padding import trimmed
 from dfl_dist.errors import InputError
@@ -22,10 +23,9 @@ from dfl_dist.models.calling import try_scores
 from dfl_dist.randomness import seed_all, seeded
 from dfl_dist.store.frozen import checksum
 from dfl_dist.tasks.classes import Classification
-from dfl_dist.training.evaluation.evaluator import HeldOut, held_out
 from dfl_dist.training.preparation.frozen_part import FirstPart, Unfit, agree
 from dfl_dist.training.preparation.memory import gpu_limit
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -33,23 +33,21 @@ _MEMORY_SHARE = 0.25  # of the host's free memory for all ranks together, or of 
 _FEWEST_TOGETHER = 16  # samples in one call
 
 
-def store_outputs(
-    problem: Problem, work: Workload, world: World
-) -> tuple[Workload, dict[str, Tensor], RunLength]:
+def store_outputs(plan: Plan, work: Workload, world: World) -> tuple[Workload, dict[str, Tensor], RunLength]:
     """The workload of the model's rest, the inputs of each held-out set for it, and the length of such a run.
 
-    Where no outputs are stored, these are the given workload, no inputs and the problem's length. Every rank
+    Where no outputs are stored, these are the given workload, no inputs and the plan's length. Every rank
     calls this, and all decide alike.
     """
-    part, network, length = problem.first_part, work.network, problem.length
+    part, network, length = plan.model.frozen_part, work.network, plan.length
     if part is None:
         return work, {}, length
-    sets = held_out(problem, world.device)
+    sets = plan.data.held_out(world.device, world.size)
     try:
         with _deciding_alike(world):
             if isinstance(part, str):
                 raise Unfit(part)
-            _require_gain(problem)
+            _require_gain(plan)
             samples = len(work.samples.y) + sum(len(each.y) for each in sets.values())
             _require_room(samples * math.prod(part.shape) * network.dtype.itemsize, world)
         x, held = _all_outputs(part, work, sets, world)
@@ -62,14 +60,14 @@ def store_outputs(
         samples=replace(work.samples, x=x),
         inputs=InputScaler.plain(network.device, network.dtype),
     )
-    left = length.multiplications * part.traits.multiplications / problem.traits.multiplications
+    left = length.multiplications * part.traits.multiplications / plan.model.traits.multiplications
     return work, held, replace(length, multiplications=left)
 
 
 @contextmanager
-def keeping_outputs_current(problem: Problem, rank: RankState) -> Iterator[None]:
+def keeping_outputs_current(plan: Plan, rank: RankState) -> Iterator[None]:
     """Compute the stored outputs anew if the frozen tensors change, as a checkpoint's may replace a module's."""
-    part, network, world = problem.first_part, rank.network, rank.world
+    part, network, world = plan.model.frozen_part, rank.network, rank.world
     if not (rank.held_out_inputs and isinstance(part, FirstPart)):
         yield
         return
@@ -79,12 +77,12 @@ def keeping_outputs_current(problem: Problem, rank: RankState) -> Iterator[None]
         return
     work = replace(
         rank.work,
-        network=network.continuing(network.whole, problem.traits),
-        samples=DeviceSamples.take(problem.dataset.train, problem.trained[rank.block], world.device),
-        inputs=InputScaler(problem.dataset, world.device, problem.dtype),
+        network=network.continuing(network.whole, plan.model.traits),
+        samples=plan.data.load(rank.block, world.device),
+        inputs=InputScaler(plan.data.dataset, world.device, plan.model.dtype),
     )
     try:
-        x, held = _all_outputs(part, work, held_out(problem, world.device), world)
+        x, held = _all_outputs(part, work, plan.data.held_out(world.device, world.size), world)
     except Unfit as reason:
         raise InputError(
             f"the outputs of the checkpoint's frozen part cannot be stored: {reason}. Set in_memory=false."
@@ -117,10 +115,10 @@ def _deciding_alike(world: World) -> Iterator[None]:
         raise Unfit(objection)
 
 
-def _require_gain(problem: Problem) -> None:
+def _require_gain(plan: Plan) -> None:
     """A classifier's evaluation passes over all training samples anyway."""
-    is_short = problem.length.gradient_evaluations <= problem.sample_counts.sum()
-    if is_short and not isinstance(problem.task, Classification):
+    is_short = plan.length.gradient_evaluations <= plan.data.sizes.sum()
+    if is_short and not isinstance(plan.model.task, Classification):
         raise Unfit("the run takes no more than one pass over the samples")
 
 

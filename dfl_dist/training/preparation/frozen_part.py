@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dfl_dist.config.resolved import ResolvedConfig, select
+from dfl_dist.config import Config
+from dfl_dist.config.settings import select
 from dfl_dist.errors import brief
 from dfl_dist.local.schedule import Sampling
 from dfl_dist.local.traits import Traits, generator_states, marked_attributes, with_perturbed_weights
@@ -36,7 +37,7 @@ class FirstPart:
 
 
 def find_first_part(
-    trial: Trial, whole: Traits, config: ResolvedConfig, counts: np.ndarray
+    trial: Trial, whole: Traits, config: Config, counts: np.ndarray
 ) -> FirstPart | str | None:
     """The part, or why its outputs cannot be stored. None where `finetune` freezes no such part."""
     if not freezes_first_part(config.finetune):
@@ -49,7 +50,7 @@ def find_first_part(
     if any(reasons.values()):
         return next(reason for reason, holds in reasons.items() if holds)
     try:
-        return _find(trial, whole, batch_sizes(select(config.public, Sampling), counts), config.precision)
+        return _find(trial, whole, batch_sizes(select(config, Sampling), counts), config.precision)
     except Unfit as reason:
         return str(reason)
     except Exception as error:

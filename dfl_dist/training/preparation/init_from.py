@@ -10,19 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dfl_dist.config import Config
-from dfl_dist.config.identity import run_folder
-from dfl_dist.config.plugins import is_pretrained
-from dfl_dist.config.resolved import ResolvedConfig
 from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.new_samples.arrays import kind_of
 from dfl_dist.data.sources.loading import DataSettings
 from dfl_dist.errors import InputError, some
-from dfl_dist.models.pretrained import open_base
 from dfl_dist.models.pretrained.base import Base
 from dfl_dist.store import folder
-from dfl_dist.store.checkpoint import stored_identity
 from dfl_dist.store.frozen import checksum
+from dfl_dist.store.manifest import stored_identity
 from dfl_dist.store.weights import has_mean_model, read_model, summary_of_model
 from dfl_dist.tasks.base import Task
 from dfl_dist.training.saving.model_file import misfit, put_weights, task_of
@@ -32,7 +27,7 @@ _MEANING = ("task", "classes", "labels", "scale", "mean", "std", "encoding")
 _BARE = "To take the tensors alone, save dfl_dist.load_weights(run) with safetensors, and give that file."
 
 
-class Start:
+class InitialWeights:
     """The weights that `init_from` names. `about` is empty for a file that no run of ours wrote."""
 
     def __init__(self, source: str, out: Path, overwrite: bool) -> None:
@@ -135,21 +130,6 @@ class Start:
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"init_from {self._source}: {reason}")
-
-
-def read_base(config: Config) -> Base | None:
-    """The pretrained model, if `model` names one. A run that has begun keeps the revision that it had."""
-    if not is_pretrained(config.model):
-        return None
-    return open_base(config.model, None if config.overwrite else stored_identity(run_folder(config)))
-
-
-def read_start(config: Config, base: Base | None) -> Start | None:
-    if (source := ResolvedConfig.of(config).init_from) is None:
-        return None
-    start = Start(source, run_folder(config), config.overwrite)
-    start.require_base(base)
-    return start
 
 
 def _with_adapters(weights: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:

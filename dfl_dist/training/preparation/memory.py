@@ -4,7 +4,6 @@ import logging
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 
@@ -12,7 +11,7 @@ from dfl_dist.comm.linear import is_dense
 from dfl_dist.comm.mixer import ROUTES_KEPT, chunk_columns
 from dfl_dist.comm.placement import Placement
 from dfl_dist.comm.world import World
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.data.inputs import reading_bytes, resident_bytes
 from dfl_dist.errors import InputError
 from dfl_dist.local.choose import NATIVE_MODEL_BYTES
@@ -20,7 +19,7 @@ from dfl_dist.local.optimizers import OptimizerSettings
 from dfl_dist.machine import MemoryLimit, memory_limits
 from dfl_dist.models.copying import tensors_of
 from dfl_dist.topology import sizes
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -48,22 +47,22 @@ class Need:
     purpose: str
     remedy: str
     on_gpu: bool = False
-    loaded: bool = False  # a process that has built the problem holds it already
+    loaded: bool = False  # a process that has built the plan holds it already
     certain: bool = True  # an uncertain need may give a warning, but never a refusal
 
 
-def estimate(problem: Problem, ranks: int, threads: int = 1, gpu: bool = False) -> list[list[Need]]:
+def estimate(plan: Plan, ranks: int, threads: int = 1, gpu: bool = False) -> list[list[Need]]:
     """What each rank needs at its peak, with so many threads, and a GPU or none."""
-    placement = Placement.balanced(problem.sampling.samples_seen(problem.sample_counts), ranks)
-    common = [*_loaded(problem), *[_frozen(problem)] * gpu, *_gossip(problem, ranks, threads, gpu)]
+    placement = Placement.balanced(plan.sampling.samples_seen(plan.data.sizes), ranks)
+    common = [*_loaded(plan), *[_frozen(plan)] * gpu, *_gossip(plan, ranks, threads, gpu)]
     blocks = map(placement.block, range(ranks))
-    return [[*common, *_of_clients(problem, block, ranks, threads, gpu)] for block in blocks]
+    return [[*common, *_of_clients(plan, block, ranks, threads, gpu)] for block in blocks]
 
 
-def check_memory(problem: Problem, world: World, threads: int) -> None:
+def check_memory(plan: Plan, world: World, threads: int) -> None:
     """Refuse at once a run that cannot fit, which the kernel would kill without a word. Every rank calls it."""
     gpu, host = world.device.type == "cuda", socket.gethostname()
-    own = [need for need in estimate(problem, world.size, threads, gpu)[world.rank] if not need.loaded]
+    own = [need for need in estimate(plan, world.size, threads, gpu)[world.rank] if not need.loaded]
     places = [(f"on host {host}", limit, [n for n in own if not n.on_gpu]) for limit in memory_limits()]
     if gpu:
         places.append((f"on rank {world.rank}", gpu_limit(world.device), [n for n in own if n.on_gpu]))
@@ -95,18 +94,18 @@ def total(needs: Iterable[Need]) -> int:
     return round(sum(need.size for need in needs))
 
 
-def optimizer_keepers(problem: Problem, block: slice) -> int:
+def optimizer_keepers(plan: Plan, block: slice) -> int:
     """How many of these clients keep an optimizer's state. They are the first of the block."""
-    keepers = problem.config.keep_optimizer_state * (1 if problem.algorithm.pools_samples else block.stop)
+    keepers = plan.config.keep_optimizer_state * (1 if plan.algorithm.pools_samples else block.stop)
     return len(range(block.start, keepers))
 
 
-def kept_optimizer_bytes(problem: Problem, block: slice) -> int:
-    return optimizer_keepers(problem, block) * _optimizer_models(problem) * problem.model_bytes
+def kept_optimizer_bytes(plan: Plan, block: slice) -> int:
+    return optimizer_keepers(plan, block) * _optimizer_models(plan) * plan.model.trainable_bytes
 
 
-def _optimizer_models(problem: Problem) -> int:
-    return len(select(problem.config.public, OptimizerSettings).build_optimizer().vectors)
+def _optimizer_models(plan: Plan) -> int:
+    return len(select(plan.config, OptimizerSettings).build_optimizer().vectors)
 
 
 def _shortage(verb: str, demands: Sequence[tuple[str, MemoryLimit, Sequence[Need]]]) -> str | None:
@@ -124,75 +123,81 @@ def _shortage(verb: str, demands: Sequence[tuple[str, MemoryLimit, Sequence[Need
     )
 
 
-def _loaded(problem: Problem) -> list[Need]:
-    data, topology = problem.dataset, problem.topology
+def _loaded(plan: Plan) -> list[Need]:
+    data, topology = plan.data.dataset, plan.topology
     samples = sum(resident_bytes(part.x) + part.y.nbytes for part in (data.train, data.test))
-    model = sum(tensor.nbytes for tensor in tensors_of(problem.model).values() if not tensor.is_sparse)
+    model = sum(tensor.nbytes for tensor in tensors_of(plan.model.module).values() if not tensor.is_sparse)
     graph = sum(step.nnz for step in topology.intact(1)) if topology and not topology.drawn else 0
     purpose = "the libraries, data, model and graph, which every rank loads"
     size = _LIBRARY_BYTES + samples + model + graph * _MATRIX_BYTES
     return [Need(size, purpose, "Use less data or fewer ranks on a host", loaded=True)]
 
 
-def _frozen(problem: Problem) -> Need:
+def _frozen(plan: Plan) -> Need:
     """What moves to a GPU once, for all its clients."""
-    tensors = [t for t in tensors_of(problem.model).values() if not (t.requires_grad or t.is_sparse)]
-    remedy = "Use a smaller model" + (
-        ", or finetune with precision=bf16" * (problem.config.precision != "bf16")
-    )
+    tensors = [t for t in tensors_of(plan.model.module).values() if not (t.requires_grad or t.is_sparse)]
+    remedy = "Use a smaller model" + (", or finetune with precision=bf16" * (plan.config.precision != "bf16"))
     return Need(sum(tensor.nbytes for tensor in tensors), "the model's frozen weights", remedy, on_gpu=True)
 
 
-def _of_clients(problem: Problem, block: slice, ranks: int, threads: int, gpu: bool) -> list[Need]:
-    config, algorithm, data, model = problem.config, problem.algorithm, problem.dataset, problem.model_bytes
+def _of_clients(plan: Plan, block: slice, ranks: int, threads: int, gpu: bool) -> list[Need]:
+    config, algorithm, data, model = (
+        plan.config,
+        plan.algorithm,
+        plan.data.dataset,
+        plan.model.trainable_bytes,
+    )
     clients = block.stop - block.start
     training = clients * config.drawn_count / config.clients
-    tensors = tensors_of(problem.model)
-    buffers = sum(tensors[name].nbytes for name in problem.traits.own_buffers)
+    tensors = tensors_of(plan.model.module)
+    buffers = sum(tensors[name].nbytes for name in plan.model.traits.own_buffers)
     state = clients * (algorithm.models_kept * model + buffers)
     state += training * (algorithm.models_while_training * model + _CLIENT_BYTES)
-    held = sum(map(len, chain(problem.trained[block], problem.split.val)))
-    samples = held * (resident_bytes(data.train.x) + data.train.y.nbytes) / len(data.train.y)
-    samples += gpu * resident_bytes(data.test.x)
+    validating = sum(map(len, plan.data.split.val)) * resident_bytes(data.train.x)
+    samples: float = plan.data.loaded_bytes(block) + gpu * resident_bytes(data.test.x)
+    samples += (validating + int(plan.data.sizes[block].sum()) * data.train.y.nbytes) / len(data.train.y)
     each, spread = f"with {model / 1e6:,.1f} MB in each model", "more GPUs or hosts"
-    rules, links = problem.messages, sizes.step_entries(problem.topology)[-1] if problem.topology else 0
+    rules, links = plan.messages, sizes.step_entries(plan.topology)[-1] if plan.topology else 0
     read = min(config.clients, links * clients / config.clients) if links else config.drawn_count
     fewer = f"Use fewer clients, a smaller model or {spread}"
     return [
         Need(state, f"clients={config.clients}, {each}", fewer, gpu),
-        Need(
-            kept_optimizer_bytes(problem, block), "the optimizers' state", "Unset keep_optimizer_state", gpu
-        ),
+        Need(kept_optimizer_bytes(plan, block), "the optimizers' state", "Unset keep_optimizer_state", gpu),
         Need(samples, "the clients' samples", f"Set in_memory=false, or use less data or {spread}", gpu),
-        Need(reading_bytes(data.train.x) * threads, "reading ahead", "Lower OMP_NUM_THREADS", certain=False),
+        Need(
+            0 if plan.data.loaded_bytes(block) else reading_bytes(data.train.x) * threads,
+            "reading ahead",
+            "Lower OMP_NUM_THREADS",
+            certain=False,
+        ),
         Need(clients * rules.models_kept * model, "CHOCO's state", "Use compressor=quantize", gpu),
         Need(rules.models_while_mixing(clients, read) * model, "messages", fewer, gpu, certain=False),
         Need(_WORK_SPACE_MODELS * model, f"work space, {each}", "Use a smaller model", gpu),
-        *_of_steps(problem, block, ranks, min(threads, training), gpu),
+        *_of_steps(plan, block, ranks, min(threads, training), gpu),
     ]
 
 
-def _of_steps(problem: Problem, block: slice, ranks: int, threads: float, gpu: bool) -> list[Need]:
+def _of_steps(plan: Plan, block: slice, ranks: int, threads: float, gpu: bool) -> list[Need]:
     """What these need depends on the engine, which is chosen later, and on the model's own code."""
-    config, data, model = problem.config, problem.dataset, problem.model_bytes
-    batch = min(config.batch_size, int(problem.sample_counts[block].max()))
-    values = batch * problem.traits.activations + len(data.test.y) * _MARKS
-    needs = [Need(values * problem.dtype.itemsize, "activations", "Lower batch_size", gpu, certain=False)]
-    seen = int(problem.sampling.samples_seen(problem.sample_counts[block]).max())
+    config, data, model = plan.config, plan.data.dataset, plan.model.trainable_bytes
+    batch = min(config.batch_size, int(plan.data.sizes[block].max()))
+    values = batch * plan.model.traits.activations + len(data.test.y) * _MARKS
+    needs = [Need(values * plan.model.dtype.itemsize, "activations", "Lower batch_size", gpu, certain=False)]
+    seen = int(plan.sampling.samples_seen(plan.data.sizes[block]).max())
     drawn = seen * (_DRAWN_BYTES + _CROP_BYTES * config.augment)
     needs.append(Need(drawn, "the order of a client's batches", "Take fewer local steps a round"))
     native = config.engine == "native"
     if not gpu and (native or (config.engine == "auto" and model <= NATIVE_MODEL_BYTES)):
-        state = _optimizer_models(problem)  # with one, the gradient needs a place too
+        state = _optimizer_models(plan)  # with one, the gradient needs a place too
         copies = threads * (1 + bool(config.rho) + bool(state) + state)
         needs.append(Need(copies * model, "the threads' models", "Lower OMP_NUM_THREADS", certain=native))
     return needs
 
 
-def _gossip(problem: Problem, ranks: int, threads: int, gpu: bool) -> list[Need]:
-    if not (topology := problem.topology):
+def _gossip(plan: Plan, ranks: int, threads: int, gpu: bool) -> list[Need]:
+    if not (topology := plan.topology):
         return []
-    config, clients, value = problem.config, problem.config.clients, problem.dtype.itemsize
+    config, clients, value = plan.config, plan.config.clients, plan.model.dtype.itemsize
     device = "cuda" if gpu else "cpu"
     steps = sizes.step_entries(topology)
     kind = "drawn" if topology.drawn else "failures" if topology.unreliable else "fixed"
@@ -212,14 +217,16 @@ def _gossip(problem: Problem, ranks: int, threads: int, gpu: bool) -> list[Need]
     # On a CPU, torch shares a sparse matrix's indices, and its weights too if they are float64.
     entry = value + 8 if gpu else value % 8
     maps = kept * sum(
-        clients**2 * value if is_dense(size, clients**2, problem.dtype, device) else size * entry
+        clients**2 * value if is_dense(size, clients**2, plan.model.dtype, device) else size * entry
         for size in steps
     )
     if config.mgs != "sharded":
         maps /= ranks  # a rank may need only its own rows
     column = clients / ranks * value
     tasks = threads if ranks == 1 and not gpu else 2
-    chunks = 2 * min(tasks * chunk_columns(column, device, ranks), problem.model_bytes / value) * column
+    chunks = (
+        2 * min(tasks * chunk_columns(column, device, ranks), plan.model.trainable_bytes / value) * column
+    )
     purpose = f"the matrices of {topology.name}" + f", with chebyshev and Q={config.Q}" * config.chebyshev
     remedy = (
         "Use a sparser graph" + " or mgs=auto" * (config.mgs == "fused") + " or a lower Q" * config.chebyshev

@@ -20,10 +20,7 @@ from dfl_dist.tasks.registry import TASKS
 
 
 def task_of(about: Mapping[str, Any]) -> Task:
-    """Version 0.1.0 stored only the classes."""
-    return TASKS[about.get("task", "classification")](
-        about["classes"], about.get("labels"), about.get("scale")
-    )
+    return TASKS[about["task"]](about["classes"], about["labels"], about["scale"])
 
 
 def describe_inputs(dataset: Dataset) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 def describe_code(config: Config, model: nn.Module, x: Tensor) -> dict[str, str]:
     """A checksum for each of the user's parts, and for their model's computation and frozen parameters."""
-    keys = config.to_dict()
+    keys = vars(config)
     parts = {part: [plugins.load(part, keys[part])] for part in plugins.users_parts(keys)}
     if config.model not in BUILT_IN["model"] and not plugins.is_pretrained(config.model):
         parts["model"] = [*parts.get("model", ()), *_code_and_settings(model)]
@@ -99,7 +99,7 @@ def compare_code(stored: Mapping[str, Any], current: Mapping[str, Any], out: Pat
 
     Each run is described as a summary or a checkpoint's manifest does it.
     """
-    code, sources = (_changed(stored.get(kind, {}), current[kind]) for kind in ("code", "sources"))
+    code, sources = (_changed(stored[kind], current[kind]) for kind in ("code", "sources"))
     if FROZEN in code:
         return "other parameters of the model are frozen"
     if FORWARD in code and _same_version("torch", stored, current):

@@ -1,65 +1,38 @@
 """The files that describe a run as it goes. Every rank keeps the record, and rank 0 alone writes it."""
 
-import hashlib
 import logging
 import os
 import platform
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import yaml
 
-from dfl_dist import __version__
-from dfl_dist.algorithms import algorithm_defaults
-from dfl_dist.config.identity import describe_keys
+from dfl_dist.algorithms import algorithm_defaults, ignored_keys
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.store import folder
+from dfl_dist.store.config_file import write_config
+from dfl_dist.store.splits import write_split
 from dfl_dist.store.tables import as_csv
 from dfl_dist.training.logs.tracking import Trackers
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import Plan
 
 log = logging.getLogger(__name__)
-
-
-def identity_of(problem: Problem) -> dict[str, Any]:
-    """What a summary and a checkpoint both hold, so that either can tell which run it belongs to."""
-    return {
-        **describe_keys(problem.config.public),
-        "fingerprints": problem.fingerprints,
-        **({"base": problem.base.describe()} if problem.base else {}),
-        "sources": problem.sources,
-        "code": problem.code,
-        "rules": problem.rules,
-        "split": _split_checksum(problem),
-        "versions": {
-            "dfl_dist": __version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-        },
-    }
-
-
-def _split_checksum(problem: Problem) -> str:
-    """A checksum of which client holds which samples. NumPy does not promise the same draws in every version."""
-    parts = [*problem.split.train, *problem.split.val]
-    return hashlib.sha256(np.concatenate([list(map(len, parts)), *parts]).astype("<i8").tobytes()).hexdigest()
 
 
 class Record:
     """A run's summary and metrics as they grow, with their copies on disk and in the trackers."""
 
-    def __init__(self, out: Path, problem: Problem, rank: RankState, used: dict, launch: dict) -> None:
+    def __init__(self, out: Path, plan: Plan, rank: RankState, used: dict, launch: dict) -> None:
         """`used` has the engine, device and route that were chosen. `launch` names this attempt of the run."""
         world = rank.world
         # The path is absolute, since a callback may change the working directory.
-        self.out, self._writes, self._given = out.absolute(), world.is_first, problem.given
+        self.out, self._writes, self._as_given = out.absolute(), world.is_first, plan.as_given
+        self._config = plan.config
         self.lines: list[dict[str, Any]] = []
         self._trackers: Trackers | None = None
-        self.identity = identity_of(problem)
-        self.identity["resolved"] |= {**used, "out": str(out)}
+        self._split = plan.data.split_arrays() if self._writes else {}
+        self.identity = plan.identity | {"resolved": plan.identity["resolved"] | {**used, "out": str(out)}}
         on_gpu = world.device.type == "cuda"
         self.summary: dict[str, Any] = {
             "format_version": folder.FORMAT_VERSION,
@@ -68,17 +41,17 @@ class Record:
             "warnings": [],
             "round": 0,
             "metrics": {},
-            "task": problem.task.name,
-            "headline": problem.headline,
+            "task": plan.model.task.name,
+            "headline": plan.headline,
             "world_size": world.size,
             "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
             "launch": launch,
+            "launched_in": [os.path.relpath(Path.cwd(), out.resolve()), str(Path.cwd())],
             **self.identity,
-            "algorithm_defaults": algorithm_defaults(problem.config.public),
-            "ignored_keys": sorted(problem.ignored_keys),
-            "attacker_ids": problem.messages.attacker_ids,
-            **({"attack_keys": keys} if (keys := problem.messages.attack_keys) else {}),
-            "spectral_gap": problem.topology.spectral_gap() if problem.topology and self._writes else None,
+            "algorithm_defaults": algorithm_defaults(plan.config),
+            "ignored_keys": sorted(ignored_keys(plan.config)),
+            "attacker_ids": plan.messages.attacker_ids,
+            "spectral_gap": plan.topology.spectral_gap() if plan.topology and self._writes else None,
             "hardware": {
                 "device": torch.cuda.get_device_name(world.device) if on_gpu else platform.machine(),
                 "cpus": os.cpu_count(),
@@ -96,17 +69,19 @@ class Record:
         if not self._writes:
             return
         folder.prune(self.out, keep=2, up_to=done)
-        self.summary["warnings"] += (folder.read_summary(self.out) or {}).get("warnings", []) if done else []
+        before = (folder.read_summary(self.out) or {}) if done else {}
+        self.summary["warnings"] += before.get("warnings", [])
+        for change in before.get("on_resuming", ()):
+            log.info("%s", change)
         config = self.out / folder.CONFIG
         if config.exists() and folder.read_summary(self.out) is None and not done:
             log.warning("%s was there already, and is kept as config.before.yaml", config)
             folder.write_atomically(self.out / "config.before.yaml", config.read_bytes())
+        write_split(self.out, self._split)
+        write_config(self.out, self._as_given)
         self.update("running")
-        # overwrite is never stored, or repeating the run from this file would erase it.
-        keys = self._given.to_dict() | {"overwrite": False}
-        folder.write_atomically(config, yaml.safe_dump(keys, sort_keys=False, allow_unicode=True).encode())
         folder.write_metrics(self.out, self.lines)
-        self._trackers = Trackers(self._given, self.summary["resolved"], self.out, self.lines)
+        self._trackers = Trackers(self._config, self.summary["resolved"], self.out, self.lines)
 
     def add(self, line: dict[str, Any], is_whole: bool = True) -> None:
         """Log a round. A line that is not whole is replaced once its round has been evaluated."""

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,10 @@ from typing import Any
 from dfl_dist.comm.world import World
 from dfl_dist.config.identity import differences
 from dfl_dist.errors import InputError
-from dfl_dist.federation.rank_state import RankState
-from dfl_dist.federation.state import State
 from dfl_dist.store import folder
-from dfl_dist.store.checkpoint import (
-    Checkpoint,
-    Damaged,
-    list_checkpoints,
-    newest_manifest,
-    require_known_format,
-)
+from dfl_dist.store.checkpoint import Checkpoint, list_checkpoints
+from dfl_dist.store.manifest import Damaged, newest_manifest, require_known_format
 from dfl_dist.store.weights import round_of_model
-from dfl_dist.training.saving.checkpoints import load_checkpoint
 from dfl_dist.training.saving.provenance import compare_code
 
 log = logging.getLogger(__name__)
@@ -92,7 +84,10 @@ def check_earlier_run(out: Path, identity: Mapping[str, Any], fixed_rounds: bool
         )
     if summary and summary["status"] == "finished":
         is_done = rounds <= summary["round"] or summary.get("out_of_patience")
-        if is_done and summary["round"] == round_of_model(out):
+        is_best_lost = (
+            checkpoints and (out / folder.BEST).exists() and round_of_model(out / folder.BEST) is None
+        )
+        if is_done and summary["round"] == round_of_model(out / folder.MODEL) and not is_best_lost:
             return True
         if not checkpoints and is_done:
             raise InputError(
@@ -108,22 +103,22 @@ def check_earlier_run(out: Path, identity: Mapping[str, Any], fixed_rounds: bool
         raise InputError(
             f"rounds={rounds}, but {out} has done {checkpoints[0].round} already. Raise rounds. {_CURE}"
         )
-    if stored.get("split", identity["split"]) != identity["split"]:
-        versions = ", ".join(f"{name} {stored['versions'][name]}" for name in ("dfl_dist", "numpy"))
+    if stored.get("split") not in (None, identity["split"]):
+        versions = ", ".join(f"{name} {version}" for name, version in stored["split_by"].items())
         raise InputError(
-            f"out: the clients in {out} were dealt other samples. Resume with {versions}. {_CURE}"
+            f"out: {out} lacks a whole {folder.SPLIT}, and these versions deal other samples to its clients. "
+            f"Restore that file, or resume with {versions}. {_CURE}"
         )
     return False
 
 
-def restore(out: Path, rank: RankState, state: State, first_names: Collection[str]) -> int:
+def restore(out: Path, world: World, load: Callable[[Checkpoint], None]) -> int:
     """Load the newest checkpoint that is whole on every rank, and return its round; 0 if there is none."""
-    world = rank.world
     rounds = world.gather(list(folder.checkpoint_paths(out)))[0]
     for round in rounds:
         checkpoint, damage = Checkpoint(out, round), None
         try:
-            load_checkpoint(checkpoint, rank, state, first_names)
+            load(checkpoint)
         except Damaged as error:
             damage = str(error)
         if not (damage := world.first_of_all(damage)):

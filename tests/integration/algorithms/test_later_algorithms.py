@@ -11,13 +11,13 @@ import pytest
 import torch
 from comparison import assert_matches, assert_same_run, batch_norm, dense, pictures
 from gpu_runs import assert_like_cpu
+from leaves import run_folder
 from torch import nn
 
 import dfl_dist
 from dfl_dist.algorithms.gossip import DFedAvg
 from dfl_dist.algorithms.lookahead import OledFL
 from dfl_dist.algorithms.push_sum import SGP
-from dfl_dist.config.identity import run_folder
 from dfl_dist.topology import Topology
 
 DATA = pictures((1, 9, 4, 7, 5, 3))

@@ -257,8 +257,11 @@ class UnknownDefault(dfl_dist.Algorithm):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"algorithm": f"{__name__}:TakesRho"}, "clashes with a name of dfl_dist"),
-        ({"algorithm": f"{__name__}:TakesWidth", "model": f"{__name__}:own_model"}, "clashes with a key of"),
+        ({"algorithm": f"{__name__}:TakesRho", "rho": 1}, "--algorithm.rho for the algorithm"),
+        (
+            {"algorithm": f"{__name__}:TakesWidth", "model": f"{__name__}:own_model", "width": 2},
+            "several meanings",
+        ),
         ({"algorithm": f"{__name__}:UnknownDefault"}, "but not lr"),
         ({"algorithm": f"{__name__}:Base"}, "subclass of dfl_dist.Algorithm"),
         ({"dataset": f"{__name__}:own_data"}, "needs the key sites"),

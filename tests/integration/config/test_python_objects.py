@@ -61,7 +61,7 @@ def test_a_local_class_trains_resumes_and_is_evaluated_without_itself(monkeypatc
     keys = {"loss": lambda o, y: scaled(o, y), "out": "run"}
     run(algorithm=Repeating, times=3, rounds=1, **keys)
     result = run(algorithm=partial(Repeating, times=3), **keys)
-    assert seen == [3, 3] and yaml.safe_load(Path("run/config.yaml").read_text())["times"] == 3
+    assert seen == [3, 3] and yaml.safe_load(Path("run/config.yaml").read_text())["algorithm.times"] == 3
     same_weights(result, run())
     with pytest.raises(InputError, match="not an instance"):
         Config(algorithm=Repeating())

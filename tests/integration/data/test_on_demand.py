@@ -16,7 +16,7 @@ from standing_ranks import on_ranks
 import dfl_dist
 from dfl_dist.cli import main
 from dfl_dist.training.preparation.memory import estimate, total
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import plan_run
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +108,7 @@ def test_the_memory_check_counts_only_samples_that_are_held():
         config = dfl_dist.Config(
             dataset="arrays", model="linear", clients=2, normalize="none", in_memory=in_memory
         )
-        return total(need for need in estimate(Problem(config), ranks=1)[0] if need.certain)
+        return total(need for need in estimate(plan_run(config), ranks=1)[0] if need.certain)
 
     for name in ("x_test", "y_test", "client_train"):
         os.remove(f"arrays/{name}.npy")

@@ -23,8 +23,8 @@ from dfl_dist.doctor import estimate, privacy, routes
 from dfl_dist.local.engine import StepEngine
 from dfl_dist.local.native.engine import NativeEngine
 from dfl_dist.local.registry import ENGINES
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 from dfl_dist.training.saving import resume
 
 JOB = ["--dataset=data.npz", "--model=small_runs:small", "--clients=4", "--topology=ring", "--partition=iid"]
@@ -257,7 +257,7 @@ def test_a_sample_of_the_steps_is_scaled_to_the_round(monkeypatch, algorithm, cl
     """On a clock that ticks a hundredth of a second for each sample that is trained."""
     keys = {"participation": 0.5} if algorithm == "scaffold" else {"topology": "ring"}
     keys |= {"clients": 12, "partition": "iid", "batch_size": 4, "local_epochs": 50, "engine": "eager"}
-    problem = Problem(Config(algorithm=algorithm, dataset="data.npz", model="small_runs:small", **keys))
+    plan = plan_run(Config(algorithm=algorithm, dataset="data.npz", model="small_runs:small", **keys))
     clock = [0.0]
 
     def train(self, call):
@@ -266,7 +266,7 @@ def test_a_sample_of_the_steps_is_scaled_to_the_round(monkeypatch, algorithm, cl
     monkeypatch.setattr(StepEngine, "train", train)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     with torch.no_grad():
-        figures = estimate.Rehearsal(problem, set_up_rank(problem, join("cpu", 60))).time().figures
+        figures = estimate.Rehearsal(plan, set_up_rank(plan, join("cpu", 60))).time().figures
     assert figures["round_seconds"] == pytest.approx(clients * 8 * 50 * 0.01)
     assert figures["run_seconds"] == pytest.approx(100 * figures["round_seconds"])
     assert clock[0] < figures["round_seconds"] / 2

@@ -18,15 +18,15 @@ from dfl_dist.doctor.findings import Finding
 from dfl_dist.local import engine
 from dfl_dist.local.replay import ReplayEngine
 from dfl_dist.local.step import Step
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 
 def finding(build, clients=4):
     torch.manual_seed(0)
-    problem = Problem(Config(**KEYS | {"clients": clients}, engine="eager"), model=build(), dataset=arrays())
+    plan = plan_run(Config(**KEYS | {"clients": clients}, engine="eager"), model=build(), dataset=arrays())
     with PretendedGpu(), torch.no_grad():
-        return EngineCheck(set_up_rank(problem, World(DEVICE)).work, "auto", False).check("cuda-graph")
+        return EngineCheck(set_up_rank(plan, World(DEVICE)).work, "auto", False).check("cuda-graph")
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("CUDA error")])

@@ -9,7 +9,7 @@ import dfl_dist
 from dfl_dist import algorithms
 from dfl_dist.cluster.checks import _cost
 from dfl_dist.training.preparation import memory
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import plan_run
 
 ADAM = {"optimizer": "adam", "lr": 0.001}
 RING = {"algorithm": "dfedavg", "topology": "ring", "local_epochs": 1}
@@ -89,8 +89,8 @@ def test_a_users_keys_of_these_names_set_nothing_else(caplog):
 def test_the_estimates_of_memory_and_disk_count_a_kept_state(keys, models):
     def estimates(kept):
         config = dfl_dist.Config(**KEYS | keys, keep_optimizer_state=kept)
-        problem = Problem(config, model=seeded(dense), dataset=pictures())
-        return sum(map(memory.total, memory.estimate(problem, ranks=3))), _cost(problem, 0).disk_bytes
+        plan = plan_run(config, model=seeded(dense), dataset=pictures())
+        return sum(map(memory.total, memory.estimate(plan, ranks=3))), _cost(plan, 0).disk_bytes
 
     more = [kept - fresh for kept, fresh in zip(estimates(True), estimates(False), strict=True)]
     assert more == [models * 557 * 8] * 2

@@ -70,7 +70,7 @@ def test_a_checkpoint_that_holds_the_base_itself_resumes(monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(checkpoints, "LARGE", 2**60)  # as version 0.1.0 wrote them
         train(parts(), **KEYS, rounds=2)
-    assert copies() == 3  # the model, and the checkpoint with its best round
+    assert copies() == 2  # the model, and the checkpoint
     shutil.move(Path("run", folder.MODEL), "elsewhere")
     train(parts(seed=1), **KEYS, rounds=3)
     assert copies() == 1

@@ -13,7 +13,7 @@ import dfl_dist
 from dfl_dist.federation.scalars import BUILT_IN_METRICS
 from dfl_dist.local import engine
 from dfl_dist.training.evaluation import clients as client_evaluation
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import plan_run
 
 RING = {"algorithm": "dfedavg", "topology": "ring", "local_epochs": 2, "rounds": 2}
 
@@ -86,7 +86,7 @@ def of_clients(outcome, build, data, split, clients):
 def test_every_metric(keys, ranks, build, more):
     keys, data = RING | keys | {"val_fraction": 0.25}, larger_test_set(**more)
     outcome = run(keys, ranks, build, data)
-    split = Problem(dfl_dist.Config(**KEYS | keys), dataset=data).split
+    split = plan_run(dfl_dist.Config(**KEYS | keys), dataset=data).split
     order = np.random.default_rng([KEYS["seed"], zlib.crc32(b"judged"), 0, 0]).permutation(len(SIZES))
     wanted = of_mean(outcome, build, data, split)
     wanted |= of_clients(outcome, build, data, split, order[: keys.get("eval_clients")].tolist())

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dfl_dist
 from dfl_dist.comm.world import World
 from dfl_dist.training.preparation import memory
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import plan_run
 
 SIZES = 5, 9, 4, 7
 KEYS = comparison.KEYS | {"algorithm": "dfedavg", "topology": "ring", "local_epochs": 1, "lr_decay": 1}
@@ -147,8 +147,8 @@ class Teacher(nn.Module):
 
 def test_a_frozen_weight_that_the_model_writes_to_is_not_shared():
     config = dfl_dist.Config(**KEYS | {"finetune": "all"})
-    problem = Problem(config, model=Teacher(), dataset=comparison.pictures(SIZES))
-    assert problem.traits.own_buffers == ("average",) and not problem.model.average.any()
+    plan = plan_run(config, model=Teacher(), dataset=comparison.pictures(SIZES))
+    assert plan.model.traits.own_buffers == ("average",) and not plan.model.module.average.any()
 
 
 class Drifting(nn.Sequential):
@@ -214,8 +214,8 @@ def test_a_base_stays_in_bf16(finetune):
 
 def test_the_memory_check_counts_the_base_once_on_each_gpu():
     config = dfl_dist.Config(**KEYS | {"finetune": "head"})
-    problem = Problem(config, model=wide(), dataset=comparison.pictures(SIZES))
-    for needs in memory.estimate(problem, ranks=2, gpu=True):
+    plan = plan_run(config, model=wide(), dataset=comparison.pictures(SIZES))
+    for needs in memory.estimate(plan, ranks=2, gpu=True):
         assert 1 < memory.total(need for need in needs if need.on_gpu) / (8 * 661 * WIDE) < 1.3
 
 

@@ -22,7 +22,7 @@ from dfl_dist.comm.placement import Placement
 from dfl_dist.errors import InputError
 from dfl_dist.machine import MemoryLimit
 from dfl_dist.training.preparation import memory
-from dfl_dist.training.problem import Problem
+from dfl_dist.training.preparation.plan import plan_run
 
 MB = 10**6
 
@@ -43,8 +43,8 @@ def config(model="megabyte", **keys):
     return dfl_dist.Config(**common | keys)
 
 
-def needed(problem, ranks=1, **options):
-    needs = memory.estimate(problem, ranks, **options)
+def needed(plan, ranks=1, **options):
+    needs = memory.estimate(plan, ranks, **options)
     return memory.total(need for of_rank in needs for need in of_rank if need.certain and not need.loaded)
 
 
@@ -59,17 +59,17 @@ def limit_to(monkeypatch, size, pool="job"):
     ("algorithm", "models"), [("dfedavg", 500), ("kgt", 1500), ("fedavg", 50), ("scaffold", 650)]
 )
 def test_the_state_is_counted_once_on_any_number_of_ranks(algorithm, models):
-    problem = Problem(config(algorithm=algorithm))
+    plan = plan_run(config(algorithm=algorithm))
     for ranks in (1, 4):
-        assert needed(problem, ranks) == pytest.approx((models + 8 * ranks) * MB, abs=4 * MB)
+        assert needed(plan, ranks) == pytest.approx((models + 8 * ranks) * MB, abs=4 * MB)
 
 
 def test_buffers_and_native_threads_are_counted():
     layers = torch.nn.Linear(2, 1000), torch.nn.BatchNorm1d(1000, affine=False), torch.nn.Linear(1000, 2)
     keys = config(clients=100)
-    normed, plain = (Problem(keys, model=torch.nn.Sequential(*chain)) for chain in (layers, layers[::2]))
+    normed, plain = (plan_run(keys, model=torch.nn.Sequential(*chain)) for chain in (layers, layers[::2]))
     assert needed(normed) - needed(plain) == 100 * (2 * 4000 + 8)
-    native = Problem(config(engine="native", algorithm="dfedsam"))
+    native = plan_run(config(engine="native", algorithm="dfedsam"))
     assert needed(native, threads=33) - needed(native) == 32 * 2 * MB
 
 
@@ -84,14 +84,14 @@ def test_buffers_and_native_threads_are_counted():
 )
 def test_the_estimate_of_the_matrices_is_near_the_traced_peak(keys):
     keys = config("tiny", precision="fp64", engine="eager", clients=500, eval_clients=1, keep="model", **keys)
-    problem = Problem(keys)
+    plan = plan_run(keys)
     mixer = Mixer(join("cpu", 60), Placement((0, 500)), mgs=keys.mgs)
     tracemalloc.start()
     for round in range(1, keys.rounds + 1):
-        mixer.mix([torch.zeros(500, 6, dtype=torch.float64)], problem.topology.accelerated(round))
+        mixer.mix([torch.zeros(500, 6, dtype=torch.float64)], plan.topology.accelerated(round))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert 0.6 * peak < needed(problem) < 1.15 * peak
+    assert 0.6 * peak < needed(plan) < 1.15 * peak
 
 
 @pytest.mark.parametrize(
@@ -110,17 +110,17 @@ def test_a_refusal_names_the_limit_and_the_largest_need(monkeypatch, keys, size,
 def test_activations_only_warn(monkeypatch, caplog):
     limit_to(monkeypatch, 30 * MB)
     monkeypatch.setattr(memory, "log", logging.getLogger("test"))
-    memory.check_memory(Problem(config(clients=2, batch_size=500, topology="ring")), join("cpu", 60), 1)
+    memory.check_memory(plan_run(config(clients=2, batch_size=500, topology="ring")), join("cpu", 60), 1)
     assert "may need" in caplog.text and "Lower batch_size" in caplog.text
 
 
 def _refusals(keys):
-    world, problem, refused = join("cpu", 60), Problem(dfl_dist.Config(**keys)), []
+    world, plan, refused = join("cpu", 60), plan_run(dfl_dist.Config(**keys)), []
     for pool in ("job", f"job {world.rank}", None):
         with pytest.MonkeyPatch.context() as monkeypatch:
             limit_to(monkeypatch, 400 * MB, pool)
             try:
-                memory.check_memory(problem, world, 1)
+                memory.check_memory(plan, world, 1)
             except InputError:
                 refused.append(pool)
     return refused
@@ -161,7 +161,7 @@ def test_a_finished_point_needs_no_memory(monkeypatch):
     keys = config("tiny", clients=4, topology="ring")
     (cost,) = check_points(read_statuses([Point(keys)]), 2)
     assert cost.memory_bytes == memory.total(
-        need for own in memory.estimate(Problem(keys), 2) for need in own
+        need for own in memory.estimate(plan_run(keys), 2) for need in own
     )
     dfl_dist.train(keys)
     limit_to(monkeypatch, MB)

@@ -17,7 +17,6 @@ import dfl_dist
 from dfl_dist.cli import main
 from dfl_dist.report.groups import Study
 from dfl_dist.report.runs import find_runs
-from dfl_dist.training import problem
 
 SMALL = {"algorithm": "dfedavg", "clients": 2, "topology": "ring", "rounds": 1, "local_steps": 2}
 SMALL |= {"partition": "iid", "precision": "fp64", "out": "run"}
@@ -80,36 +79,6 @@ def test_two_labels_and_one_output_are_0_and_1(caplog):
 def test_labels_with_no_output_are_refused(labels):
     with pytest.raises(dfl_dist.InputError, match=r"5 outputs, and none for the labels (5|-1|f)\."):
         train(nn.Linear(len(labels), 5), labels)
-
-
-def forget_new_facts(monkeypatch):
-    """Store a run as version 0.1.0 did: with ranks for labels, all parts in train mode, and no word of that."""
-    from dfl_dist.training.saving import record
-
-    describe = record.identity_of
-    monkeypatch.setattr(problem, "own_numbers", lambda *_: None)
-    monkeypatch.setattr(problem, "eval_mode_parts", lambda _: ())
-    monkeypatch.setattr(
-        record, "identity_of", lambda p: {k: v for k, v in describe(p).items() if k not in ("code", "rules")}
-    )
-
-
-@pytest.mark.parametrize("labels", [(1, 2, 4), (10, 20, 30), (0, 1, 2)])
-def test_a_stored_run_goes_on_with_the_labels_and_modes_that_it_began_with(labels, monkeypatch, caplog):
-    def model():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.BatchNorm1d(3).requires_grad_(False).eval(), nn.Linear(3, 5))
-
-    with monkeypatch.context() as earlier:
-        forget_new_facts(earlier)
-        train(model(), labels)
-        whole = train(model(), labels, rounds=3, out="whole")
-    train(model(), labels, rounds=2)
-    resumed = train(model(), labels, rounds=3)
-    assert resumed.metrics[-1]["test_loss"] == whole.metrics[-1]["test_loss"]
-    assert resumed.model[0].running_mean.any() and "and stays so" in caplog.text
-    if max(labels) < 5:
-        assert not train(model(), labels, overwrite=True).model[0].running_mean.any()
 
 
 CELL = """

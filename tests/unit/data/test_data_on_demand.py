@@ -13,7 +13,7 @@ from leaves import load_dataset
 from PIL import Image, ImageOps
 
 from dfl_dist.config import Config
-from dfl_dist.config.resolved import select
+from dfl_dist.config.settings import select
 from dfl_dist.data import inputs
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.images import stacking as images

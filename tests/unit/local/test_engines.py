@@ -17,8 +17,8 @@ from dfl_dist.local import schedule
 from dfl_dist.local.low_rank import LowRankStep
 from dfl_dist.local.registry import ENGINES
 from dfl_dist.local.schedule import Sampling
+from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
-from dfl_dist.training.problem import Problem
 
 
 class Custom(nn.Module):
@@ -120,7 +120,7 @@ def test_gradients_that_cancel_give_sam_no_huge_shift():
     model = nn.Sequential(nn.Linear(50, 30), nn.Linear(30, 2, bias=False))
     nn.init.zeros_(model[1].weight)
     config = dfl_dist.Config(clients=1, local_steps=1, rho=0.01, weight_decay=0, engine="eager")
-    rank = set_up_rank(Problem(config, model=model, dataset=data), World(torch.device("cpu")))
+    rank = set_up_rank(plan_run(config, model=model, dataset=data), World(torch.device("cpu")))
     rank.engines.engine = ENGINES["fused"](rank.work)  # the check at the start would reject it here
     fed = Federation(Round(rank, 1))
     assert (fed.train(fed.initial) - fed.initial).norm() < 0.01

@@ -18,7 +18,6 @@ from dfl_dist.comm.edges import plan_edges, waves
 from dfl_dist.comm.join import join
 from dfl_dist.comm.placement import Placement
 from dfl_dist.config.keys import ALGORITHMS
-from dfl_dist.config.resolved import ResolvedConfig
 from dfl_dist.federation.sending import Sender
 from dfl_dist.messages import compressors
 from dfl_dist.messages.aggregators import trimmed_mean
@@ -43,7 +42,7 @@ def random_case(seed, ranks):
 
 def messenger(world, placement, **keys):
     config = dfl_dist.Config(clients=placement.clients, Q=1, **{"topology": "full"} | keys)
-    rules = MessageRules(ResolvedConfig.of(config), Topology(config), Classification([]), {})
+    rules = MessageRules(config, Topology(config), Classification([]), {})
     return Messenger(rules, mixer.Mixer(world, placement))
 
 

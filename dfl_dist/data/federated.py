@@ -1,0 +1,109 @@
+"""A run's data by client: the clients' names and sizes, and the samples of any of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dfl_dist.data.batches import DeviceSamples
+from dfl_dist.data.dataset import Dataset
+from dfl_dist.data.inputs import PIECE_BYTES, Inputs, Source, concatenate, subset
+from dfl_dist.data.settings import DataSettings
+from dfl_dist.data.sources.in_memory import fits_in_memory, read_whole
+from dfl_dist.data.splits.partition import Split
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Samples that no client trains on."""
+
+    x: Inputs
+    y: Tensor
+    own: list[np.ndarray]  # for each client, the places of those that are its own
+
+
+@dataclass(frozen=True)
+class FederatedData:
+    """Samples that lie in files stay there until a rank loads its own clients'."""
+
+    dataset: Dataset
+    split: Split
+    names: list[str] | None  # where the data name their clients
+    settings: DataSettings
+    is_pooled: bool = False  # the first client trains on all clients' samples
+
+    @cached_property
+    def _rows(self) -> list[np.ndarray]:
+        rows = self.split.train
+        # The others never train under pooling, but every rank needs some sample.
+        return [np.sort(np.concatenate(rows)), *(part[:1] for part in rows[1:])] if self.is_pooled else rows
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """How many samples each client trains on."""
+        return np.array(list(map(len, self._rows)))
+
+    @property
+    def training_sizes(self) -> np.ndarray:
+        """The sizes of the clients that ever train."""
+        return self.sizes[:1] if self.is_pooled else self.sizes
+
+    def load(self, ids: slice, device: torch.device) -> DeviceSamples:
+        """These clients' training samples. If they are too large for the memory, each batch is read on demand."""
+        rows, train = np.concatenate(self._rows[ids]).astype(np.int64), self.dataset.train
+        x = subset(train.x, rows)
+        x = read_whole(x) if isinstance(x, Source) and self.loaded_bytes(ids) else x
+        return DeviceSamples(x.to(device), subset(train.y, rows).to(device), self.sizes[ids])
+
+    def loaded_bytes(self, ids: slice) -> int:
+        """The memory that these clients' inputs take once they are loaded."""
+        x = self.dataset.train.x
+        size = int(self.sizes[ids].sum()) * (x.nbytes // len(x))
+        return size if not isinstance(x, Source) or fits_in_memory(size, self.settings) else 0
+
+    def held_out(self, device: torch.device, ranks: int = 1) -> dict[str, HeldOut]:
+        """The sets by the prefix of their metrics: "test", and "val" if there is one. Every rank can read all."""
+        data, split, clients = self.dataset, self.split, len(self.split.train)
+        x, y = (subset(values, np.concatenate(split.val)) for values in (data.train.x, data.train.y))
+        owners = np.repeat(range(clients), list(map(len, split.val)))
+        if data.val is not None:
+            x, y = concatenate([x, data.val.x]), torch.cat([y, data.val.y])
+            owners = np.concatenate([owners, split.owners["val"]])
+        sets = {"test": (data.test.x, data.test.y, split.owners["test"]), "val": (x, y, owners)}
+        return {
+            name: HeldOut(
+                self._resident(x, device, ranks).to(device), y.to(device), _by_owner(owners, clients)
+            )
+            for name, (x, y, owners) in sets.items()
+            if len(y)
+        }
+
+    def _resident(self, x: Inputs, device: torch.device, ranks: int) -> Inputs:
+        """Several ranks on a CPU read a large set from its file, so that they do not each hold a copy."""
+        is_shared = ranks > 1 and device.type == "cpu" and x.nbytes > 2 * PIECE_BYTES
+        stays = (is_shared and self.settings.in_memory == "auto") or not fits_in_memory(
+            x.nbytes, self.settings
+        )
+        return read_whole(x) if isinstance(x, Source) and not stays else x
+
+    def training_targets(self) -> Tensor:
+        return self.dataset.train.y[torch.from_numpy(np.concatenate(self.split.train))]
+
+    def with_targets(self, encode: Callable[[Tensor], Tensor]) -> "FederatedData":
+        parts = {name: part for name in ("train", "val", "test") if (part := getattr(self.dataset, name))}
+        encoded: Any = {name: replace(part, y=encode(part.y)) for name, part in parts.items()}
+        return replace(self, dataset=replace(self.dataset, **encoded))
+
+    def split_arrays(self) -> dict[str, np.ndarray]:
+        """The whole split, as a run stores it."""
+        rows = self.dataset.test_rows
+        return self.split.arrays() | ({} if rows is None else {"test_rows": rows})
+
+
+def _by_owner(owners: np.ndarray, clients: int) -> list[np.ndarray]:
+    order = np.argsort(owners, kind="stable")
+    return np.split(order, np.searchsorted(owners[order], np.arange(clients)))[1:]

@@ -1,0 +1,76 @@
+"""Loads a run's data, and deals them to its clients."""
+
+from dataclasses import replace
+from typing import Any
+
+from dfl_dist.config import Config
+from dfl_dist.config.keys import DEFAULT_CLIENTS
+from dfl_dist.config.settings import select
+from dfl_dist.data.dataset import Dataset
+from dfl_dist.data.federated import FederatedData
+from dfl_dist.data.settings import DataSettings
+from dfl_dist.data.sources.loading import load_dataset
+from dfl_dist.data.splits.earlier import EarlierSplit, SplitMemory
+from dfl_dist.data.splits.partition import PartitionSettings, count_clients, split
+from dfl_dist.errors import InputError
+from dfl_dist.models.pretrained.base import Base
+from dfl_dist.tasks.registry import TASKS
+from dfl_dist.training.preparation.init_from import InitialWeights
+
+_ROWS_OF_A_CLIENT = 32
+
+
+def load_data(
+    config: Config,
+    source: Any = None,
+    *,
+    base: Base | None = None,
+    initial: InitialWeights | None = None,
+    graph_size: int | None = None,
+    stored: dict[str, Any] | None = None,
+    earlier: EarlierSplit | None = None,
+) -> tuple[Config, FederatedData]:
+    """The keys with `partition` and `clients` filled in, and the data.
+
+    `source` is what `train` was given, or a data set that is loaded already. `stored` describes the run that
+    goes on, and `earlier` is its split.
+    """
+    settings = replace(select(config, DataSettings), splits=SplitMemory(earlier))
+    settings = base.data_settings(settings) if base else settings
+    dataset = source if isinstance(source, Dataset) else load_dataset(settings, source)
+    dataset = initial.adapted(dataset, settings) if initial else dataset
+    config = config.updated({"partition": _partition(config.partition, dataset)})
+    clients = count_clients(dataset, select(config, PartitionSettings)) or config.clients
+    config = config.updated({"clients": clients or graph_size or _default_clients(dataset)})
+    if not (stored and _is_dealt_alike(stored, config, dataset)):
+        earlier = None  # such a run is refused later, with the reason
+    dealt = split(
+        dataset, select(config, PartitionSettings), TASKS[dataset.task](dataset.classes).strata, earlier
+    )
+    names = dataset.client_names if config.partition == "natural" else None
+    return config, FederatedData(dataset, dealt, names, settings)
+
+
+def _is_dealt_alike(stored: dict[str, Any], config: Config, dataset: Dataset) -> bool:
+    same_keys = all(stored["resolved"][key] == getattr(config, key) for key in ("clients", "partition"))
+    return same_keys and stored["fingerprints"].get("dataset") in (None, dataset.fingerprint)
+
+
+def _partition(wanted: str, dataset: Dataset) -> str:
+    if wanted in ("dirichlet", "dirichlet-by-class", "pathological") and dataset.task == "next-token":
+        raise InputError(
+            f"partition={wanted} deals samples by class, and texts have none. Use iid or natural, "
+            "or quantity for unequal sizes."
+        )
+    if wanted != "auto":
+        return wanted
+    if dataset.encoding is not None and dataset.train.client is not None:
+        return "natural"
+    return "iid" if dataset.task == "next-token" else "dirichlet"
+
+
+def _default_clients(dataset: Dataset) -> int:
+    """Tables are often small, and a step on three rows is too noisy for the default rate."""
+    if dataset.encoding is None:
+        return DEFAULT_CLIENTS
+    return min(max(len(dataset.train.y) // _ROWS_OF_A_CLIENT, 2), DEFAULT_CLIENTS)

@@ -1,0 +1,169 @@
+"""From a Config to the plan of a run: its keys, algorithm, data, model and graph, checked, and its folder."""
+
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dfl_dist import __version__, algorithms
+from dfl_dist.config import Config, plugins
+from dfl_dist.config.identity import describe_keys, hash_of, objects_of, recorded_hashes
+from dfl_dist.config.keys import DEFAULT_LR, FROM_PYTHON
+from dfl_dist.config.settings import select
+from dfl_dist.data.dataset import Dataset
+from dfl_dist.data.federated import FederatedData
+from dfl_dist.local.choose import RunLength
+from dfl_dist.local.schedule import Sampling
+from dfl_dist.messages.rules import MessageRules
+from dfl_dist.models.pretrained import open_base
+from dfl_dist.randomness import seeded
+from dfl_dist.store.finding import default_folders, new_folder, run_folder
+from dfl_dist.store.manifest import stored_identity
+from dfl_dist.store.splits import read_split
+from dfl_dist.tasks.classes import Classification
+from dfl_dist.tasks.losses import Loss
+from dfl_dist.tasks.registry import TASKS
+from dfl_dist.topology import GraphSettings, Topology, read_graph
+from dfl_dist.training.preparation.data import load_data
+from dfl_dist.training.preparation.data_checks import check_data
+from dfl_dist.training.preparation.init_from import InitialWeights
+from dfl_dist.training.preparation.model import PreparedModel, build_loss, prepare_model
+from dfl_dist.training.saving.provenance import describe_module
+
+VERSIONS = {
+    "dfl_dist": __version__,
+    "python": platform.python_version(),
+    "torch": str(torch.__version__),
+    "numpy": np.__version__,
+}
+SPLIT_BY = {name: VERSIONS[name] for name in ("dfl_dist", "numpy")}  # the same versions split alike
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Making it uses no GPU, holds no client's samples that can stay in their files, and writes nothing."""
+
+    as_given: Config
+    config: Config  # with every key filled in
+    algorithm: algorithms.Algorithm
+    data: FederatedData
+    model: PreparedModel
+    topology: Topology | None
+    messages: MessageRules
+    out: Path
+    identity: dict[
+        str, Any
+    ]  # what a summary and a checkpoint both hold, so that either tells which run it is of
+
+    @property
+    def sampling(self) -> Sampling:
+        return select(self.config, Sampling)
+
+    def loss(self, device: torch.device | str = "cpu") -> Loss:
+        return build_loss(
+            self.config.loss, self.config.keys_of("loss"), self.model.task, self.model.about, device
+        )
+
+    @property
+    def length(self) -> RunLength:
+        config, counts = self.config, self.data.training_sizes
+        share = config.drawn_count / config.clients * (1 - config.client_dropout)
+        samples = share * self.sampling.samples_seen(counts).sum() * config.rounds
+        gradients = round(samples * (2 if config.rho else 1))
+        batches = gradients / min(config.batch_size, counts.mean())
+        return RunLength(config.rounds, gradients, batches, 3 * gradients * self.model.traits.multiplications)
+
+    @property
+    def headline(self) -> str:
+        """The metric that the run is judged by."""
+        return f"{'test' if self.algorithm.has_mean_model else 'personal'}_{self.model.task.headline}"
+
+    @property
+    def has_rare_class(self) -> bool:
+        """Whether one of two classes has under a quarter of the training samples."""
+        task, y = self.model.task, self.data.dataset.train.y
+        is_binary = isinstance(task, Classification) and len(task.classes) == 2
+        return is_binary and 4 * int(y.unique(return_counts=True)[1].min()) < len(y)
+
+
+def plan_run(config: Config, *, model: Any = None, dataset: Any = None, topology: Any = None) -> Plan:
+    """The objects are those that `train` takes. `dataset` may also be the run's own, loaded already."""
+    objects = {"model": model, "dataset": dataset, "topology": topology}
+    from_python = [key for key, value in objects.items() if not isinstance(value, Dataset | None)]
+    as_given = config.updated(dict.fromkeys(from_python, FROM_PYTHON))
+    config = algorithms.resolve(as_given)
+    if config.out is not None or not from_python:
+        return _plan(as_given, config, objects, run_folder(config))
+    # An object's checksum is part of the default folder's identity, and that of data depends on their split.
+    plan = _plan(as_given, config, objects, new_folder(config))
+    for out, stored in default_folders(config):
+        found = plan if stored["split_by"] == SPLIT_BY else _plan(as_given, config, objects, out)
+        if hash_of(config.in_full(), objects_of(found.identity)) in recorded_hashes(
+            stored, objects_of(stored)
+        ):
+            return replace(found, out=out)
+    return replace(plan, out=new_folder(config, objects_of(plan.identity)))
+
+
+def _plan(as_given: Config, resolved: Config, objects: dict[str, Any], out: Path) -> Plan:
+    stored = None if resolved.overwrite else stored_identity(out)
+    algorithm, gossips = algorithms.build(resolved), "topology" not in algorithms.ignored_keys(resolved)
+    matrix = read_graph(resolved.topology, objects["topology"]) if gossips else None
+    base = open_base(resolved.model, stored)
+    initial = (
+        None if resolved.init_from is None else InitialWeights(resolved.init_from, out, resolved.overwrite)
+    )
+    if initial:
+        initial.require_base(base)
+        initial.require_kept(out, resolved.overwrite)
+    earlier = read_split(out, stored) if stored else None
+    config, data = load_data(
+        resolved,
+        objects["dataset"],
+        base=base,
+        initial=initial,
+        graph_size=None if matrix is None else matrix.shape[0],
+        stored=stored,
+        earlier=earlier,
+    )
+    data = replace(data, is_pooled=algorithm.pools_samples)
+    check_data(config, data.dataset)
+    config = _with_recorded_choices(config, stored)
+    config = config.updated({"lr": DEFAULT_LR}) if config.lr is None else config
+    topology = Topology(select(config, GraphSettings), matrix) if gossips else None
+    messages = MessageRules(
+        config, topology, TASKS[data.dataset.task](data.dataset.classes), algorithm.refuses
+    )
+    with seeded(config.seed), torch.enable_grad():
+        model, data = prepare_model(config, data, objects["model"], base, initial, stored)
+    module = None if objects["model"] is None else describe_module(objects["model"])
+    identity = {
+        **describe_keys(config),
+        "filled": [name for name, value in vars(config).items() if value != getattr(resolved, name)],
+        "fingerprints": {
+            "dataset": data.dataset.fingerprint,
+            "topology": topology.fingerprint if topology else None,
+            "model": base.files.checksum if base else module,
+            **({"init_from": initial.fingerprint} if initial else {}),
+        },
+        **({"base": base.describe()} if base else {}),
+        # A change in the sources or the code is worth a warning on resuming, but need not change the result.
+        "sources": plugins.source_hashes(vars(config))
+        | ({"first weights": model.first_weights} if model.first_weights else {}),
+        "code": model.code,
+        "labels": model.task.labels or [],
+        "in_eval_mode": sorted(model.in_eval_mode),
+        "split": data.split.checksum(),
+        "split_by": stored["split_by"] if stored and earlier else SPLIT_BY,
+        "versions": VERSIONS,
+    }
+    return Plan(as_given, config, algorithm, data, model, topology, messages, out, identity)
+
+
+def _with_recorded_choices(config: Config, stored: dict[str, Any] | None) -> Config:
+    """A run that goes on keeps the values that it chose for the keys that are still left to it."""
+    left = [name for name in stored["filled"] if getattr(config, name) is None] if stored else []
+    return config.updated({name: stored["resolved"][name] for name in left}) if stored and left else config
