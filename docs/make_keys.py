@@ -23,7 +23,8 @@ file that `--config` names.
 - Paths are relative to the working directory, also in a YAML file.
 - Your own algorithm, model, data, loss or rule can [add keys](extending.md#own-keys), which can always be written
   with the part's name, as in `--algorithm.mu=0.1`.
-- torchrun may mistake a flag such as `--m` or `--log` for one of its own options. To prevent that, write `torchrun ... -m -- dfl_dist train`.
+- torchrun may mistake a flag such as `--m` or `--log` for one of its own options.
+  To prevent that, write `torchrun ... -m -- dfl_dist train`.
 
 You may change a key marked † when you [resume a run](runs.md#resuming). The other keys determine the result.
 """
