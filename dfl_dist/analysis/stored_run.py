@@ -154,7 +154,7 @@ class StoredRun:
         """The run's own data, split as it had them, with the targets that its loss saw."""
         if (name := moved or self.locate("dataset")) == FROM_PYTHON:
             raise InputError(
-                "this run's data were given from Python. Give them as --dataset=FILE.npz or module:function."
+                "this run's dataset was given from Python. Give it as --dataset=FILE.npz or module:function."
             )
         keys = {key: self.keys[key] for key in Keys.model_fields if key not in plugins.PARTS}
         keys |= {f"dataset.{key}": value for key, value in self.part_keys("dataset", name).items()}
@@ -184,7 +184,7 @@ class StoredRun:
                 self.about["task"], tuple(self.about["input_shape"]), self.about["classes"]
             )
         if name == FROM_PYTHON:
-            raise InputError(f"this run's model was given from Python, so give it again: {_HOW}.")
+            raise InputError(f"this run's model was given from Python. Give it as {_HOW}.")
         try:
             keys = self.part_keys("model", name)
         except InputError as error:

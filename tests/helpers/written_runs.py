@@ -19,7 +19,13 @@ ALGORITHMS = ["dfedsam-mgs", "dfedsam", "dfedavg", "dfedavgm", "dpsgd", "fedavg"
 
 def write_run(folder, accuracies=(0.5, 0.6, 0.7, 0.8), *, status="finished", line=(), data="a" * 16, **keys):
     """A run with one round for each accuracy; None is a round that was not evaluated."""
-    keys = {"algorithm": "dfedavg", "rounds": len(accuracies), "clients": 100, "out": str(folder)} | keys
+    keys = {
+        "algorithm": "dfedavg",
+        "rounds": len(accuracies),
+        "clients": 100,
+        "lr": 0.1,
+        "out": str(folder),
+    } | keys
     defaults = ALGORITHM_DEFAULTS | DEFAULTS.get(keys["algorithm"], {})
     lines = []
     for number, accuracy in enumerate(accuracies, start=1):

@@ -38,7 +38,7 @@ def evaluate(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[st
     loss = _loss(run, model, options.loss)
     evaluator = model.evaluator(run.keys["seed"], loss or (lambda outputs, y: outputs.new_zeros(len(y))))
     evaluator = replace(evaluator, functions=scalar_functions(_users_parts(run, model, options.loss)))
-    data = run.data(None, options.data_dir) if _is_own_data(run, options.dataset) else None
+    data = _own_data(run, options)
     sets = data.held_out(torch.device("cpu")) if data else _new_sets(run, model, options)
     metrics: dict[str, float] = {}
     with seeded(run.keys["seed"]), tensor_float(False):
@@ -53,11 +53,14 @@ def evaluate(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[st
     return storable({"round": run.about["round"]} | metrics)
 
 
-def _is_own_data(run: StoredRun, name: str | None) -> bool:
-    """Naming the run's own file must not score the samples that it was trained on."""
-    with suppress(OSError, ValueError):
-        return name is None or Path(name).expanduser().samefile(Path(run.locate("dataset")).expanduser())
-    return False
+def _own_data(run: StoredRun, options: Namespace) -> FederatedData | None:
+    """Also where the run's own file is named, or the samples that it was trained on would be scored."""
+    if options.dataset is None:
+        return run.data(None, options.data_dir)
+    with suppress(OSError, ValueError):  # another file, or this one with other rows by now
+        if Path(options.dataset).expanduser().samefile(Path(run.locate("dataset")).expanduser()):
+            return run.data(None, options.data_dir)
+    return None
 
 
 def _loss(run: StoredRun, model: TrainedModel, moved: str | None) -> Loss | None:

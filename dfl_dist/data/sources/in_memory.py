@@ -1,4 +1,4 @@
-"""Decides whether samples are held in memory or read on demand, and makes a data set without reading it whole."""
+"""Decides whether samples are held in memory or read on demand, and makes a data set without holding a large one."""
 
 import hashlib
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from dfl_dist.data.dataset import (
     pixel_statistics,
     require_memory,
 )
-from dfl_dist.data.inputs import Inputs, Source, each, pieces, tensors_in
+from dfl_dist.data.inputs import PIECE_BYTES, Inputs, Source, each, pieces, tensors_in
 from dfl_dist.data.settings import DataSettings
 
 _SHARE = 0.25  # of a rank's memory
@@ -42,6 +42,8 @@ def held_dataset(
     train: Samples, test: Samples, classes: list[str], task: str, settings: DataSettings, origin: Any = None
 ) -> Dataset:
     """`origin` is plain data that tell the inputs' files from any others, so that they need be hashed only once."""
+    if (size := train.x.nbytes + test.x.nbytes) <= PIECE_BYTES and fits_in_memory(size, settings):
+        train, test = (replace(p, x=read_whole(p.x)) if isinstance(p.x, Source) else p for p in (train, test))
 
     def once(what: str, compute: Callable[[], Any]) -> Any:
         if origin is None:

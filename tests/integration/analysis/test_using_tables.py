@@ -1,5 +1,7 @@
 """A model that was trained on a table takes the table's own columns, and answers in its labels and units."""
 
+import shutil
+
 import numpy as np
 import pyarrow.csv
 import pytest
@@ -80,7 +82,8 @@ def test_a_regression_answers_in_the_targets_units(caplog):
     train(dataset="costs.csv", target_column="cost", drop_columns="days", rounds=30, lr=0.2, weight_decay=0)
     costs, answers = column(rows, "cost"), column(predict("costs.csv"), "prediction")
     np.testing.assert_allclose(answers, costs, atol=0.1)
-    assert evaluate("--dataset=costs.csv")["test_mae"] == pytest.approx(np.abs(answers - costs).mean())
+    shutil.copy("costs.csv", "all.csv")
+    assert evaluate("--dataset=all.csv")["test_mae"] == pytest.approx(np.abs(answers - costs).mean())
 
     model = dfl_dist.load_model("run")
     x = torch.tensor([[row[name] for name in ("height", "year", "age")] for row in rows], dtype=torch.float64)
@@ -110,7 +113,8 @@ def test_several_targets_and_labels_get_a_column_each():
             name for name in ("tall", "old") if float(row[f"p_{name}"]) > 0.5
         )
     aurocs = [roc_auc_score(column(flags, name), column(answers, f"p_{name}")) for name in ("tall", "old")]
-    assert evaluate("--dataset=flags.csv", run="flags")["test_auroc"] == pytest.approx(np.mean(aurocs))
+    shutil.copy("flags.csv", "all.csv")
+    assert evaluate("--dataset=all.csv", run="flags")["test_auroc"] == pytest.approx(np.mean(aurocs))
 
 
 def test_a_language_model_takes_texts():

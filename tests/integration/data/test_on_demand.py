@@ -112,6 +112,6 @@ def test_the_memory_check_counts_only_samples_that_are_held():
 
     for name in ("x_test", "y_test", "client_train"):
         os.remove(f"arrays/{name}.npy")
-    size = 500 * 3 * 64 * 64
-    assert need(1000, True) - need(500, True) > 1.5 * size
-    assert need(1000, False) - need(500, False) < 0.1 * size
+    size = 1500 * 3 * 64 * 64
+    assert need(3000, True) - need(1500, True) > 0.75 * size  # the training samples, once
+    assert need(3000, False) - need(1500, False) < 0.1 * size

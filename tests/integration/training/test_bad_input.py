@@ -54,7 +54,7 @@ CASES = {
     "missing name": ({"model": runs.part("normd")}, "Did you mean normed?"),
     "broken module": ({"model": "bad_syntax:net"}, "SyntaxError"),
     "module that exits": ({"model": "bad_exit:net"}, "SystemExit"),
-    "own key that clashes": ({"model": "bad_clash:net"}, "argument lr of bad_clash:net clashes"),
+    "own key that clashes": ({"model": "bad_clash:net", "lr": 1}, "--model.lr for the model"),
     "refused by the algorithm": ({"algorithm": "kgt", "topology": "random-directed"}, "doubly stochastic"),
     "more clients than samples": ({"clients": 91}, "91"),
     "past the limit": ({"clients": 100_001}, "clients must be less than or equal to 100000"),

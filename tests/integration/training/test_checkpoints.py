@@ -38,7 +38,7 @@ class Numbered(dfl_dist.Algorithm):
 def test_files_are_plain_safetensors_keyed_by_client_under_checksums():
     run_ranks(2, command, {"algorithm": f"{__file__}:Numbered", "rounds": 3})
     manifest = json.loads((NEWEST / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert sorted(manifest["files"]) == [
         "clients-0-2.safetensors",
         "clients-3-5.safetensors",
@@ -145,10 +145,10 @@ def test_when_all_are_damaged_nothing_is_touched():
 )
 def test_a_later_format_is_refused(file):
     stop_after(3)
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
     before = contents()
     code, said = command()
-    assert code == 2 and "format 2" in said and "Upgrade" in said and contents() == before
+    assert code == 2 and "format 3" in said and "Upgrade" in said and contents() == before
 
 
 class Unsavable(dfl_dist.Algorithm):

@@ -51,10 +51,8 @@ def of_clients(outcome, build, data, split, clients):
     for client in clients:
         right = outputs_of(outcome, build, data, "test", client).argmax(1).numpy() == labels
         overall.append(right.mean())
-        if client in data.get("client_test", ()):
-            personal.append(right[data["client_test"] == client].mean())
-        elif tested := [label for label in data["y_train"][split.train[client]] if label in labels]:
-            personal.append(np.mean([right[labels == label].mean() for label in tested]))
+        if (own := data.get("client_test", split.owners["test"]) == client).any():
+            personal.append(right[own].mean())
     return {
         "client_accuracy_mean": np.mean(overall),
         "client_accuracy_worst": min(overall),
@@ -86,7 +84,7 @@ def of_clients(outcome, build, data, split, clients):
 def test_every_metric(keys, ranks, build, more):
     keys, data = RING | keys | {"val_fraction": 0.25}, larger_test_set(**more)
     outcome = run(keys, ranks, build, data)
-    split = plan_run(dfl_dist.Config(**KEYS | keys), dataset=data).split
+    split = plan_run(dfl_dist.Config(**KEYS | keys), dataset=data).data.split
     order = np.random.default_rng([KEYS["seed"], zlib.crc32(b"judged"), 0, 0]).permutation(len(SIZES))
     wanted = of_mean(outcome, build, data, split)
     wanted |= of_clients(outcome, build, data, split, order[: keys.get("eval_clients")].tolist())

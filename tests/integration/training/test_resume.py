@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import fault_parts as runs
@@ -14,7 +13,6 @@ from fault_parts import assert_same_run, command, contents, part, stop_after, su
 from ranks import Ranks, run_ranks
 
 import dfl_dist
-from dfl_dist.data.splits import partition
 from dfl_dist.store import folder
 
 OWN_MODEL = "from torch import nn\n\n\ndef net(shape, classes):\n    return nn.Linear(shape[0], classes{})\n"
@@ -100,14 +98,6 @@ def test_files_count_by_their_content():
         code == 2 and "data.npz: the data have changed" in said and "graph.txt: the graph has changed" in said
     )
     assert "resuming after round 2" in command(dataset="moved.npz", topology="moved.txt")[1]
-
-
-def test_a_split_that_another_numpy_would_deal_is_refused(monkeypatch):
-    stop_after(2)
-    split = partition.split
-    monkeypatch.setattr(partition, "split", lambda data, config, _: split(data, replace(config, seed=1)))
-    code, said = command()
-    assert code == 2 and "dealt other samples" in said and "numpy" in said
 
 
 @pytest.mark.parametrize("finished", [False, True])

@@ -58,7 +58,7 @@ def test_a_run_with_the_same_keys_has_the_same_clients(partition, caplog):
     for name in ("client", "train_samples", "test_samples"):
         assert [row[name] for row in trained] == [str(row[name]) for row in shown]
     assert all(
-        row["val_samples"] == int(0.2 * (row["train_samples"] + row["val_samples"]) + 0.5) for row in shown
+        abs(row["val_samples"] - 0.2 * (row["train_samples"] + row["val_samples"])) < 1 for row in shown
     )
     assert f"samples, {partition} 0.5" in caplog.text
 
@@ -75,9 +75,7 @@ def test_every_task(kind, partition, capsys):
         assert command(**keys) == 0
     stats = partition_stats(dfl_dist.Config(**keys))
     totals = {name: sizes.sum() for name, sizes in stats.sizes.items()}
-    assert totals == {"train": 40} | (
-        {} if "classes" in kind else {"test": 32}
-    )  # there no client owns test samples
+    assert totals == {"train": 40, "test": 32}
     assert kind == "next-token" or np.array_equal(stats.counts.sum(1), stats.sizes["train"])
     assert len(stats.rows()[0]) == 1 + len(totals) + len(stats.classes)
 

@@ -22,7 +22,14 @@ def plan(tmp_path, metric="", **keys):
 def finish(point, *metrics, partition="dirichlet", **facts):
     lines = [{"round": number} | line for number, line in enumerate(metrics, start=1)]
     summary = describe_keys(algorithms.resolve(point.config.replace(partition=partition)))
-    summary |= {"format_version": 1, "status": "finished", "round": len(lines), "metrics": lines[-1]} | facts
+    summary |= {
+        "format_version": 2,
+        "filled": ["partition"],
+        "headline": "test_accuracy",
+        "status": "finished",
+        "round": len(lines),
+        "metrics": lines[-1],
+    } | facts
     point.out.mkdir(parents=True)
     (point.out / "summary.json").write_text(json.dumps(summary))
     (point.out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -65,11 +72,16 @@ def test_a_point_out_of_patience_is_not_run_again_and_is_scored_in_its_best_roun
 
 
 @pytest.mark.parametrize(
-    ("stored", "state"), [("natural", "finished"), ("dirichlet", "finished"), ("iid", "other keys")]
+    ("stored", "filled", "state"),
+    [
+        ("natural", ["partition"], "finished"),
+        ("dirichlet", ["partition"], "finished"),
+        ("iid", [], "other keys"),
+    ],
 )
-def test_a_point_finds_the_partition_that_auto_picked(tmp_path, stored, state):
+def test_a_point_finds_the_partition_that_auto_picked(tmp_path, stored, filled, state):
     [point] = plan(tmp_path, rounds=1)
-    finish(point, {}, partition=stored)
+    finish(point, {}, partition=stored, filled=["clients", "lr", *filled])
     assert read_statuses([point])[0].state == state
 
 

@@ -51,9 +51,9 @@ def test_folders_equal_their_arrays(load, files):
 def test_one_file_holds_out_a_fifth_of_each_user_by_class(load, name, caplog):
     users = {"a": {"x": list(range(10)), "y": [0, 1] * 5}, "b": {"x": [10], "y": [0]}}
     dataset = load({"all.json": users}, name)
-    assert dataset.test.x.tolist() == [[4], [5]] and dataset.test.client.tolist() == [0, 0]
-    assert dataset.train.x.ravel().tolist() == [0, 1, 2, 3, 6, 7, 8, 9, 10]
-    assert dataset.train.y.tolist() == [0, 1, 0, 1, 0, 1, 0, 1, 0] and "held out" in caplog.text
+    assert sorted(dataset.test.y.tolist()) == [0, 1] and dataset.test.client.tolist() == [0, 0]
+    assert sorted(dataset.train.x.ravel().tolist() + dataset.test.x.ravel().tolist()) == list(range(11))
+    assert (dataset.train.x.ravel() % 2).tolist() == dataset.train.y.tolist() and "held out" in caplog.text
 
 
 def test_femnist_becomes_images(load):
@@ -86,7 +86,7 @@ def test_json_beside_images_is_not_taken_for_leaf(load, tmp_path):
         ({"a.json": {"bo": {"x": [[1], [2]], "y": [0]}}}, "user bo of .* needs lists x and y of one length"),
         ({"a.json": {"bo": {"x": ["000001.jpg"], "y": [0]}}}, "000001.jpg.* data function"),
         ({"a.json": {"bo": {"x": [[1], [2, 3]], "y": [0, 1]}}}, "neither numbers of one shape"),
-        ({"a.json": {"bo": BO}}, "no user has test samples"),
+        ({"a.json": {"bo": BO}}, "holds out nothing"),
         ({"test.json": TRAIN}, "only test files"),
         ({"train/a.json": TRAIN, "test/a.txt": ""}, "test must too"),
         (

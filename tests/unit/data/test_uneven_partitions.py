@@ -41,7 +41,7 @@ def test_the_seed_and_alpha_decide_the_deal(partition):
     labels, keys = np.arange(500) % 5, {"partition": partition, "clients": 8}
     first, again, *others = (counts_of(labels, **keys | more) for more in ({}, {}, {"seed": 1}, {"alpha": 3}))
     assert np.array_equal(first, again) and not any(np.array_equal(first, other) for other in others)
-    assert "alpha" not in idle_keys(Config(**keys).to_dict(), ())
+    assert "alpha" not in idle_keys(Config(**keys).to_dict())
 
 
 @pytest.mark.parametrize("alpha", [0.3, 5])

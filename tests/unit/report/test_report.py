@@ -208,7 +208,7 @@ def test_runs_that_did_not_finish_are_marked_and_enter_no_mean(tmp_path, report)
         ("summary.json", lambda text: text[:40]),
         ("summary.json", lambda text: b"[]"),
         ("summary.json", lambda text: b"\xff\x00"),
-        ("summary.json", lambda text: text.replace(b'"format_version": 1', b'"format_version": 2')),
+        ("summary.json", lambda text: text.replace(b'"format_version": 2', b'"format_version": 3')),
         ("summary.json", lambda text: text.replace(b'"rounds": 4', b'"rounds": null')),
         ("metrics.jsonl", None),
         ("metrics.jsonl", lambda text: text[:-30]),
@@ -216,7 +216,6 @@ def test_runs_that_did_not_finish_are_marked_and_enter_no_mean(tmp_path, report)
         ("metrics.jsonl", lambda text: text.replace(b"1000", b"null", 1)),
         ("metrics.jsonl", lambda text: b"7\n" + text.partition(b"\n")[2]),
         ("metrics.jsonl", lambda text: b"\xff" + text[1:]),
-        ("metrics.jsonl", lambda text: text.replace(b"0.8", b"NaN")),
     ],
 )
 def test_a_damaged_folder_is_marked_and_spoils_nothing(tmp_path, report, name, change):

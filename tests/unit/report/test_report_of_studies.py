@@ -273,14 +273,13 @@ def test_a_wrong_name_is_refused_before_anything_is_written(report, capsys, flag
 
 
 def test_a_users_key_and_a_built_in_one_of_its_name_have_a_column_each(report):
-    own = {"algorithm": "own.py:A", "summary": {"part_keys": ["optimizer"]}}
     for optimizer in ("sgd", "adam"):
-        report.add({"test_auroc": 0.5}, optimizer=optimizer, **own)
+        report.add({"test_auroc": 0.5}, algorithm="own.py:A", **{"algorithm.optimizer": optimizer})
         report.add({"test_auroc": 0.5}, optimizer=optimizer)
     assert report.make() == 0
     for rows, none in ((report.table(), "–"), (report.rows(), "")):
-        pairs = {(row["optimizer"], row["built_in_optimizer"]) for row in rows}
-        assert pairs == {("sgd", none), ("adam", none), (none, "sgd"), (none, "adam")}
+        pairs = {(row["algorithm.optimizer"], row["optimizer"]) for row in rows}
+        assert pairs == {("sgd", "sgd"), ("adam", "sgd"), (none, "sgd"), (none, "adam")}
 
 
 def test_lists_of_columns_are_labelled_by_what_sets_them_apart(tmp_path):
