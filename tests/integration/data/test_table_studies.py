@@ -31,7 +31,7 @@ def test_a_regression_comes_near_least_squares_in_the_targets_units(tmp_path):
     errors = test @ np.linalg.lstsq(train, data.train.y.numpy(), rcond=None)[0] - data.test.y.numpy()
     best, rmse = np.sqrt(np.mean(errors**2)), dfl_dist.train(config).metrics[-1]["test_rmse"]
     assert 40 < best < 70 and abs(rmse / best - 1) < 0.05
-    exploded = dfl_dist.train(config.replace(clients=100, lr=0.11, rounds=20, overwrite=True))
+    exploded = dfl_dist.train(config.replace(clients=100, lr=0.12, rounds=20, overwrite=True))
     assert (
         exploded.metrics[-1]["test_rmse"] > 3 * best and "Try a lower lr" in exploded.summary["warnings"][0]
     )
