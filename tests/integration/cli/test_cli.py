@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fault_parts as runs
 import pytest
+from comparison import refusal, run
 from fault_parts import command
 from launching import Launched
 from ranks import run_ranks
@@ -55,6 +56,23 @@ def test_two_ranks_have_one_voice_and_the_log_has_the_same_plain_lines():
         assert said.count(text) == 1
     logged = [line.split(" ", 3)[3] for line in Path("[bold]run/train.log").read_text().splitlines()]
     assert logged == [line.removeprefix("warning: ") for line in said.splitlines()]
+
+
+class Alone(dfl_dist.Algorithm):
+    ignores = "topology"
+
+    def round(self, fed, state):
+        fed.train(state.clients["x"])
+
+
+class Misspelt(Alone):
+    ignores = ["topolgy"]
+
+
+def test_an_algorithm_with_no_graph_and_no_server_is_announced_so(capsys):
+    run({"algorithm": f"{__name__}:Alone", "rounds": 1})
+    assert "graph      none\n" in capsys.readouterr().out
+    assert "Did you mean topology?" in refusal({"algorithm": f"{__name__}:Misspelt"})
 
 
 def test_a_terminal_gets_a_bar_and_any_name_in_any_locale():
