@@ -25,6 +25,7 @@ from dfl_dist.models import build_model
 from dfl_dist.models.adopting import adopt, own_copy, settle_buffers
 from dfl_dist.models.calling import enter_training, eval_mode_parts, try_scores
 from dfl_dist.models.finetuning import apply_finetune, holds_base_in_bf16
+from dfl_dist.models.lora import adapted_layers
 from dfl_dist.models.pretrained import same_base
 from dfl_dist.models.pretrained.base import Base
 from dfl_dist.randomness import seeded
@@ -128,7 +129,8 @@ class StoredRun:
             module = own_copy(moved) if name is None else self._build(name)
             self.about = about = migration.model_inputs(self.about, partial(self._outputs, module))
             x = made_up_inputs(about, self.dtype)
-            apply_finetune(module, keys["finetune"], keys["lora_rank"], base.head if base else None, x)
+            head, adapted = base.head if base else None, adapted_layers(self._weights)
+            apply_finetune(module, keys["finetune"], keys["lora_rank"], head, x, adapted)
             bf16_base = coarse and holds_base_in_bf16(keys["finetune"], keys["precision"])
             adopt(module, module if name else moved, x, self.dtype, bf16_base)
             in_eval_mode = frozenset(eval_mode_parts(module))

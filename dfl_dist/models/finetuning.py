@@ -27,12 +27,12 @@ def apply_finetune(
     lora_rank: int,
     head: Collection[str] | None = None,
     x: Any = None,
-    stored: Collection[str] = (),
+    adapted: Sequence[str] = (),
 ) -> nn.Module:
     """Freeze what does not train, and add LoRA's adapters from the global generator. The model is changed in place.
 
     `head` names the head's modules. Without it, the head is the last layer that the model applies to the batch x.
-    `stored` names a run's tensors, whose adapters then say which layers get one.
+    `adapted` names the layers on which a stored run has its adapters.
     """
     choices = choices_of(finetune)
     if choices == ["all"]:
@@ -46,7 +46,8 @@ def apply_finetune(
             raise InputError(
                 "finetune: the model has peft's adapters already. With finetune=all, those train."
             )
-        layers = adapted_layers(stored) or choose_layers(model, uses.only_called() - {"", *_layers(of_head)})
+        layers = [name for name in adapted if name in uses.calls]  # another model is refused later
+        layers = layers or choose_layers(model, uses.only_called() - {"", *_layers(of_head)})
         in_full = _trained_beside_adapters(model, of_head)
         add_adapters(model, layers, lora_rank, trains_a=choices[0] == "lora")
         for weight in in_full:

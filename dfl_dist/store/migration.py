@@ -131,6 +131,7 @@ def config_file(keys: dict[str, Any], stored: Mapping[str, Any] | None) -> dict[
 def model_metadata(about: dict[str, Any]) -> dict[str, Any]:
     if not about or "format_version" in about:
         return about
+    about = about | _base(about)
     if _was_language_model(about):  # it was trained on a start token, so it predicts with one
         about = about | {"base": about["base"] | {"start_token": True}}
     if about.get("task") == "next-token" and (names := about.get("input_names")):
@@ -166,6 +167,19 @@ def _was_language_model(stored: Mapping[str, Any]) -> bool:
         and bool(stored["resolved"].get("text_column"))
         and not stored["resolved"]["target_column"]
     )
+
+
+def _base(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A pretrained model read a special token's spelling as that token, and goes on doing so."""
+    return {"base": stored["base"] | {"stock_tokenizer": True}} if "base" in stored else {}
+
+
+def _adapted_layers(stored: Mapping[str, Any], out: Path) -> list[str]:
+    """LoRA has chosen other layers than it would now, and only the tensors' names say which."""
+    names = stored.get("state_dict", ())
+    with suppress(OSError, SafetensorError), safe_open(out / "model.safetensors", "np") as file:
+        names = names or file.keys()
+    return [name.partition(".lora_B.")[0] for name in names if ".lora_B." in name]
 
 
 def _changes(stored: Mapping[str, Any], keys: Mapping[str, Any], out: Path) -> dict[str, Any]:
@@ -214,7 +228,9 @@ def _identity(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, 
             "split_by": stored.get("versions", {}),
             "labels": treatment,
             "in_eval_mode": treatment,
+            "adapted_layers": _adapted_layers(stored, out) if keys["finetune"] != "all" else [],
         }
+        | ({} if _was_language_model(stored) else _base(stored))
         | _changes(stored, keys, out)
     )
 

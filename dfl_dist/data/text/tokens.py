@@ -26,13 +26,14 @@ class Tokenizer:
     limit: int  # the most tokens that the model can take
     start_tokens: tuple[int, ...]  # before a language model's text
     end_tokens: tuple[int, ...]  # after it
+    is_stock: bool = False  # then it reads a spelling as the special token, as the library does by default
 
     @classmethod
-    def of(cls, library: Any, limit: int) -> "Tokenizer":
+    def of(cls, library: Any, limit: int, is_stock: bool = False) -> "Tokenizer":
         wrapped = library("a", return_special_tokens_mask=True)
         added = [*wrapped["special_tokens_mask"], 0].index(0)
         end = library.sep_token_id if library.eos_token_id is None else library.eos_token_id
-        return cls(library, limit, tuple(wrapped[TOKENS][:added]), () if end is None else (end,))
+        return cls(library, limit, tuple(wrapped[TOKENS][:added]), () if end is None else (end,), is_stock)
 
     def vocabulary(self) -> list[str]:
         return [token or "" for token in self.library.convert_ids_to_tokens(range(len(self.library)))]
@@ -91,8 +92,11 @@ class Tokenizer:
         """In parts, since the library's result is many times as large as the tokens."""
         rows = []
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            part = list(map(self.as_text, texts[first : first + _TEXTS_AT_ONCE]))
-            encoded = self.library(part, split_special_tokens=True, verbose=False, **options)
+            part = [
+                text if self.is_stock else self.as_text(text)
+                for text in texts[first : first + _TEXTS_AT_ONCE]
+            ]
+            encoded = self.library(part, split_special_tokens=not self.is_stock, verbose=False, **options)
             rows += [np.array(tokens, np.int64) for tokens in encoded[TOKENS]]
         return rows
 

@@ -28,7 +28,7 @@ def open_base(name: str, stored: Mapping[str, Any] | None = None) -> Base | None
     earlier = (stored or {}).get("base") or {}
     with explaining(name):
         files = find_files(name, earlier["revision"] if earlier.get("name") == name else None)
-        return (TimmBase if "architecture" in files.config else TransformersBase)(files)
+        return (TimmBase if "architecture" in files.config else TransformersBase)(files, earlier)
 
 
 def same_base(name: Any, stored: Mapping[str, Any]) -> Base:
@@ -43,5 +43,4 @@ def same_base(name: Any, stored: Mapping[str, Any]) -> Base:
         raise InputError(
             f"model: these are not the files of {stored['base']['name']} that the run trained on. {cure}"
         )
-    base.forces_start_token = stored["base"].get("start_token", False)
     return base

@@ -20,16 +20,17 @@ _IS_OF_BASE = "is_of_base"
 class Base:
     """A pretrained model. `head` names the modules that `build` has fitted to the task, and `head_origin` says how."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, recorded: Mapping[str, Any]) -> None:
         self.files, self.head, self.head_origin = files, list[str](), DRAWN
-        self.forces_start_token = (
-            False  # for a model that was trained with one that its tokenizer does not add
-        )
+        # A run may record that it was trained with the tokenizer's defaults, or with a start token that it lacks.
+        self.stock_tokenizer = recorded.get("stock_tokenizer", False)
+        self.start_token = recorded.get("start_token", False)
 
     def describe(self) -> dict[str, Any]:
-        """What a run records, so that it finds the same weights again."""
+        """What a run records, so that it finds the same weights and makes the same tokens again."""
         found = {name: getattr(self.files, name) for name in ("name", "revision", "checksum")}
-        return found | ({"chat_template": self.files.chat_template} if self.files.chat_template else {})
+        further = {"chat_template": self.files.chat_template, "stock_tokenizer": self.stock_tokenizer}
+        return found | {name: value for name, value in further.items() if value}
 
     def data_settings(self, settings: DataSettings) -> DataSettings:
         """The settings with the model's own tokenizer, or its own size and normalisation of images."""

@@ -70,7 +70,7 @@ class TransformersBase(Base):
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         with _quietly():
-            return read_tokenizer(self.files.folder, self._config, **_SAFELY)
+            return read_tokenizer(self.files.folder, self._config, self.stock_tokenizer, **_SAFELY)
 
     @cached_property
     def _processor(self) -> Any:
@@ -112,7 +112,7 @@ class TransformersBase(Base):
         return replace(settings, tokenizer=tokenizer, pad_token=tokenizer.library.pad_token_id or 0)
 
     def tokenizer(self) -> Tokenizer | None:
-        if (tokenizer := self._tokenizer) and self.forces_start_token:
+        if (tokenizer := self._tokenizer) and self.start_token:
             return replace(tokenizer, start_tokens=(tokenizer.any_start,))
         return tokenizer
 

@@ -8,7 +8,7 @@ from dfl_dist.data.text.tokens import Tokenizer
 from dfl_dist.models.pretrained.inputs import most_tokens
 
 
-def read_tokenizer(folder: Path, config: Any, **options: Any) -> Tokenizer | None:
+def read_tokenizer(folder: Path, config: Any, is_stock: bool, **options: Any) -> Tokenizer | None:
     """None for a folder without one, which can still train on tokens."""
     import transformers
 
@@ -17,13 +17,13 @@ def read_tokenizer(folder: Path, config: Any, **options: Any) -> Tokenizer | Non
     library = transformers.AutoTokenizer.from_pretrained(folder, **options)
     for name in ("eos_token_id", "pad_token_id"):
         stated = [n for n in _listed(getattr(config.get_text_config(), name, None)) if 0 <= n < len(library)]
-        if getattr(library, name) is None and stated:
+        if getattr(library, name) is None and stated and not is_stock:
             setattr(library, name, stated[0])
     library.pad_token = library.pad_token or library.eos_token  # GPT-2 has none
     library.padding_side, library.split_special_tokens = "right", False
     # Otherwise added words that are not special, such as <think>, would be spelled out in a message too.
     library.chat_control_tokens = library.chat_control_tokens or []
-    return Tokenizer.of(library, min(library.model_max_length, most_tokens(config)))
+    return Tokenizer.of(library, min(library.model_max_length, most_tokens(config)), is_stock)
 
 
 def set_stops(generation: Any, tokenizer: Tokenizer) -> None:
@@ -42,7 +42,7 @@ def save_tokenizer(tokenizer: Tokenizer, max_length: int | None, generates: bool
     library.model_max_length = tokenizer.limit if generates else max_length or tokenizer.limit
     if library.chat_template:
         library.sanitize_control_tokens = True
-    elif not generates:
+    elif not (generates or tokenizer.is_stock):
         library.split_special_tokens = library.init_kwargs["split_special_tokens"] = True
     if generates and library.is_fast and library.encode("") != list(tokenizer.start_tokens):
         # A tokenizer that closes each text with the end token would close a prompt too.

@@ -14,6 +14,7 @@ from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.new_samples.arrays import kind_of
 from dfl_dist.data.sources.loading import DataSettings
 from dfl_dist.errors import InputError, some
+from dfl_dist.models.lora import adapted_layers
 from dfl_dist.models.pretrained.base import Base
 from dfl_dist.store import folder
 from dfl_dist.store.frozen import checksum
@@ -96,6 +97,10 @@ class InitialWeights:
                 else stored["name"]
             )
             raise self._refusal(f"it was trained from other files than this model's. Give --model={name}.")
+
+    @property
+    def adapted_layers(self) -> list[str]:
+        return adapted_layers(self._weights)
 
     def load_into(self, module: nn.Module) -> None:
         self._weights = _with_adapters(self._weights, module)

@@ -20,6 +20,7 @@ from dfl_dist.models.adopting import adopt, own_copy, settle_buffers
 from dfl_dist.models.calling import enter_training, eval_mode_parts
 from dfl_dist.models.finetuning import apply_finetune, holds_base_in_bf16
 from dfl_dist.models.pretrained.base import Base
+from dfl_dist.models.pretrained.inputs import refuse_unread
 from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification
 from dfl_dist.tasks.labels import own_numbers, require_outputs, tell_of_ranks
@@ -75,7 +76,8 @@ def prepare_model(
 ) -> tuple[PreparedModel, FederatedData]:
     """The model, and the data with their targets as its loss sees them. `stored` describes the run that goes on."""
     dtype = torch.float64 if config.precision == "fp64" else torch.float32
-    module, original = _first_module(config, data, from_python, base, dtype)
+    adapted = stored["adapted_layers"] if stored else initial.adapted_layers if initial else []
+    module, original = _first_module(config, data, from_python, base, dtype, adapted)
     first_weights = None if from_python is None else weights_checksum(module)
     task, outputs, in_eval_mode = _fit_task(config, data, module, dtype, stored)
     task = initial.adapted_task(task) if initial else task
@@ -107,7 +109,12 @@ def prepare_model(
 
 
 def _first_module(
-    config: Config, data: FederatedData, from_python: nn.Module | None, base: Base | None, dtype: torch.dtype
+    config: Config,
+    data: FederatedData,
+    from_python: nn.Module | None,
+    base: Base | None,
+    dtype: torch.dtype,
+    adapted: list[str],
 ) -> tuple[nn.Module, nn.Module]:
     """The module that trains, and the one that the user made."""
     shape, classes = data.dataset.input_shape, data.dataset.classes
@@ -120,7 +127,8 @@ def _first_module(
     else:
         module, original = own_copy(from_python), from_python
     x = _some_samples(data, 2, dtype)[0]
-    apply_finetune(module, config.finetune, config.lora_rank, base.head if base else None, x)
+    refuse_unread(module, x)
+    apply_finetune(module, config.finetune, config.lora_rank, base.head if base else None, x, adapted)
     adopt(module, original, x, dtype, holds_base_in_bf16(config.finetune, config.precision))
     return module, original
 

@@ -18,6 +18,7 @@ from dfl_dist.data.federated import FederatedData
 from dfl_dist.local.choose import RunLength
 from dfl_dist.local.schedule import Sampling
 from dfl_dist.messages.rules import MessageRules
+from dfl_dist.models.lora import adapted_layers
 from dfl_dist.models.pretrained import open_base
 from dfl_dist.randomness import seeded
 from dfl_dist.store.finding import default_folders, new_folder, run_folder
@@ -156,6 +157,7 @@ def _plan(as_given: Config, resolved: Config, objects: dict[str, Any], out: Path
         "code": model.code,
         "labels": model.task.labels or [],
         "in_eval_mode": sorted(model.in_eval_mode),
+        "adapted_layers": adapted_layers(dict(model.module.named_parameters())),
         "split": data.split.checksum(),
         "split_by": stored["split_by"] if stored and earlier else SPLIT_BY,
         "versions": VERSIONS,

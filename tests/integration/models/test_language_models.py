@@ -9,7 +9,7 @@ import torch
 import transformers
 from tiny_pretrained import LETTERS, export, letters, load_export, of_letters
 from torch.nn import functional
-from using_runs import command, train
+from using_runs import command, evaluate, train
 
 import dfl_dist
 from dfl_dist import InputError
@@ -144,6 +144,31 @@ def test_an_encoder_decoder_is_refused_by_name_unless_it_is_told_to_tag():
         with pytest.raises(InputError, match="encoder-decoder"):
             train({"dataset": (rows, rows)}, model=model)
     assert train({"dataset": (rows, rows)}, model=model, task="per-position", rounds=1).status == "finished"
+
+
+def test_a_column_that_the_model_would_drop_is_refused():
+    rows = [
+        {"input_ids": [8 + n, 10, 2], "position_ids": [0, 1, 2], "loss_mask": [0, 1, 1]} for n in range(9)
+    ]
+    module = transformers.AutoModelForCausalLM.from_pretrained(of_letters())
+    for objects in ({}, {"model": module}):
+        with pytest.raises(InputError, match="LlamaForCausalLM has no input loss_mask,"):
+            train({"dataset": (rows, rows)} | objects, model="llama")
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_a_stored_run_keeps_its_adapters_where_lora_would_no_longer_put_them(monkeypatch):
+    write_lines(some_texts())
+    keys = TEXT | LORA | {"model": of_letters("smollm3", tie_word_embeddings=True)}
+    with monkeypatch.context() as patch:
+        patch.setattr("dfl_dist.models.finetuning.choose_layers", lambda *_: ["lm_head"])
+        wanted = train(**keys | {"rounds": 2}, out="whole").metrics[-1]["test_loss"]
+        train(**keys)
+    assert train(**keys | {"rounds": 2}).metrics[-1]["test_loss"] == wanted
+    assert evaluate()["test_loss"] == pytest.approx(wanted, abs=1e-12)
+    assert train(**keys | {"lr": 0}, init_from="run", out="next").metrics[-1]["test_loss"] == pytest.approx(
+        wanted
+    )
 
 
 def test_a_completion_mask_keeps_the_prompt_out_of_the_loss():

@@ -133,6 +133,15 @@ def test_a_language_model_that_lacked_its_end_token_goes_on_with_it_and_says_so(
     assert dfl_dist.load_model("language")(TEXTS["language"]).shape[1] == 4  # with no start token now
 
 
+def test_a_stored_text_model_keeps_its_layers_and_its_reading_of_special_tokens():
+    unpack(RELEASE_2)
+    assert folder.read_summary(Path("lora"))["adapted_layers"] == ["0", "2"]
+    for _ in range(2):  # the second time from today's format
+        tokens = dfl_dist.load_model("sentences").form.read(["card [SEP] fee"]).tensors[0][0].tolist()
+        assert tokens[2] == tokens[-1] and len(tokens) == 5
+        run("train", "--config", "sentences/config.yaml", "--rounds=3")
+
+
 def test_a_users_keys_keep_their_meaning_under_their_full_names():
     unpack(RELEASE_2)
     config = load_config("own-keys/config.yaml", {})

@@ -205,7 +205,7 @@ def test_the_head_trains_alone_where_no_layer_can_be_adapted(caplog):
 
 def test_stored_adapters_keep_their_layers_but_are_not_merged_wrongly():
     model = nn.Sequential(Doubling(4, 4), nn.Linear(4, 4), nn.Linear(4, 3))
-    tuned("lora", model, stored=["0.lora_A.default.weight", "0.lora_B.default.weight", "2.bias"])
+    tuned("lora", model, adapted=["0"])
     assert adapted(model) == {"0"}
     with pytest.raises(InputError, match="adapter on 0 would change"):
         merge_adapters(model)
