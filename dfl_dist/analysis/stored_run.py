@@ -135,7 +135,7 @@ class StoredRun:
             adopt(module, module if name else moved, x, self.dtype, bf16_base)
             in_eval_mode = frozenset(eval_mode_parts(module))
             if is_own and misfit(module, self._weights):
-                settle_buffers(module, in_eval_mode, x, len(about["classes"]))
+                settle_buffers(module, in_eval_mode, x)
             if fault := misfit(module, self._weights):
                 raise InputError(
                     f"model: it does not fit the weights in {self.folder}: {fault}. Give the run's: {_HOW}."

@@ -40,7 +40,9 @@ class LossSurface:
         self._data, self._limit = data, limit
         activations = _ACTIVATIONS * (16 if self.device.type == "cuda" else 1)
         batch_size = int(np.clip(activations // model.about["activations"], 16, _MAX_BATCH))
-        self._evaluator = replace(model.evaluator(self._seed, loss), chunk_size=batch_size)
+        self._evaluator = replace(
+            model.evaluator(self._seed, loss, run.keys["batch_size"]), chunk_size=batch_size
+        )
 
     def rng(self, purpose: str) -> np.random.Generator:
         return generator(self._seed, purpose)
@@ -73,7 +75,7 @@ class LossSurface:
         # The other attention kernels have no second derivative.
         with self._full_precision(), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             for span, outputs, labels in self._evaluator.scored(self.model.scores, samples.x, samples.y):
-                loss = self._evaluator.loss(outputs, labels) @ shares[span]
+                loss = self._evaluator.losses(outputs, labels) @ shares[span]
                 slopes = torch.autograd.grad(loss, self.weights, create_graph=True, allow_unused=True)
                 # A weight that is unused, or that the loss is linear in, has a constant slope.
                 varying = [i for i, slope in enumerate(slopes) if slope is not None and slope.requires_grad]

@@ -112,6 +112,7 @@ class _Reference:
     def compare(self, name: str) -> tuple[bool, float]:
         """Whether the engine agrees with eager, and its largest error."""
         engine, initial = ENGINES[name](self._work), self._work.network.initial
+        self._compare_scores(engine)
         groups = (
             2 * GPU_STREAMS if initial.is_cuda else _CLIENTS
         )  # each stream's work space takes a second one
@@ -122,6 +123,16 @@ class _Reference:
             if best <= self._tight or worst > self._loose:
                 break
         return best <= self._tight and worst <= self._loose, worst
+
+    @torch.no_grad()
+    def _compare_scores(self, engine: Engine) -> None:
+        network, x = self._work.network, self._work.samples.x[[0, -1]]
+        with network.evaluating(network.initial, network.initial_buffers):
+            wanted, found = (
+                score(engine, network.initial, x) for score in (Engine.scores, type(engine).scores)
+            )
+        if not network.traits.draws_random and (found - wanted).norm() > self._loose * wanted.norm():
+            raise Malfunction("its scores differ from the module's")
 
     def _steps(self, engine: Engine, draw: int, clients: int, start: Tensor) -> _Steps:
         work = self._work

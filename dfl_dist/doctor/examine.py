@@ -20,12 +20,11 @@ from dfl_dist.doctor.estimate import Rehearsal, estimate_memory
 from dfl_dist.doctor.findings import SEVERITY, Finding, Findings
 from dfl_dist.doctor.routes import ROUTES, check_exchange, check_route, measure_links
 from dfl_dist.doctor.storage import check_checkpoint, place_of
-from dfl_dist.errors import InputError, RunError, report_here
+from dfl_dist.errors import InputError, RunError, brief, report_here
 from dfl_dist.local.arithmetic import DeviceSettings, keep_freed_memory, why_not_deterministic
 from dfl_dist.local.registry import ENGINES
 from dfl_dist.local.replay import GPU_STREAMS
 from dfl_dist.local.threads import Threads
-from dfl_dist.local.traits import brief
 from dfl_dist.randomness import seeded
 from dfl_dist.training.preparation.plan import Plan, plan_run
 from dfl_dist.training.preparation.rank import set_up_rank

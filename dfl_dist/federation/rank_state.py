@@ -67,8 +67,15 @@ class RankState:
         """The mean of all ranks' rows as a measurement, which is no message."""
         return weighted_mean(self.world, rows, np.ones(len(rows)) if weights is None else weights)
 
-    def mean_buffers(self) -> Buffers:
+    def has_changed_buffers(self) -> bool:
+        """On any rank. Buffers that are constants need no sending, and a mean would round them."""
         if not self.network.traits.changes_buffers:
+            return False
+        differ = ((self.buffers[kind] != first).any() for kind, first in self.network.initial_buffers.items())
+        return bool(self.world.all_reduce_max([any(differ)])[0])
+
+    def mean_buffers(self) -> Buffers:
+        if not self.has_changed_buffers():
             return self.network.initial_buffers
         return {"floats": self.honest_mean(self.buffers["floats"]), "integers": self.furthest_counters()}
 

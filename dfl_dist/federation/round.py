@@ -18,6 +18,7 @@ from dfl_dist.federation.sending import Sender
 from dfl_dist.federation.state import State
 from dfl_dist.local.arithmetic import tensor_float
 from dfl_dist.local.engine import Engine
+from dfl_dist.local.optimizers import count_each_weight
 from dfl_dist.local.schedule import Sampling
 from dfl_dist.local.work_space import TrainingCall
 from dfl_dist.messages.messenger import NothingArrived
@@ -90,7 +91,10 @@ class Round:
             losses = unwatched(lambda: by(rank.engines.for_call(call))).double().cpu().numpy()
         losses = np.where(rank.honest[rank.block][rows], losses, 0)  # an attacker's ends no run
         with rank.stopwatch.phase("waiting for other ranks"):
-            (total,) = rank.world.all_reduce_sum([losses.sum()])
+            counts_each = float(call.counts_each_weight())  # as Adam does once a weight has got no gradient
+            total, counts_each = rank.world.all_reduce_sum([losses.sum(), counts_each])
+        if counts_each:  # a checkpoint holds one form for all ranks
+            count_each_weight(rank.optimizer_state, rank.network.layout.size)
         if not math.isfinite(total):
             failed = rank.block.start + rows[~np.isfinite(losses)]
             first = -rank.world.all_reduce_max([-failed.min(initial=rank.config.clients)])[0]
@@ -143,19 +147,18 @@ class Round:
 
     def finish(self, state: State, on_server: bool) -> None:
         """Check what a user's algorithm has left, and average the buffers."""
-        traits = self.rank.network.traits
         self._require_unchanged()
         if self.is_checked and self.rank.world.size > 1:
             shared = {name: value for name, value in state.shared.items() if isinstance(value, Tensor)}
             norms = {f"the norm of state.shared[{n!r}]": float(t.double().norm()) for n, t in shared.items()}
             self.require_agreement(f"the end of round {self.number}, sharing {sorted(shared)}", norms)
         before = self._first_random_state
-        if before is not None and not traits.draws_random and not torch.equal(before, self._random_state()):
+        if before is not None and not torch.equal(before, self._random_state()):
             log.warning(
                 "the algorithm draws from torch's global generator, so ranks repeat each other's numbers and the "
                 "result depends on the number of ranks and on resuming. Use fed.rng(purpose, client)"
             )
-        if traits.changes_buffers and (self.rank.shares_buffers or self.rank.is_pooled):
+        if (self.rank.shares_buffers or self.rank.is_pooled) and self.rank.has_changed_buffers():
             with self.rank.stopwatch.phase("mixing"), suppress(NothingArrived):
                 self._share_buffers(on_server)
 

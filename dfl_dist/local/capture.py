@@ -1,4 +1,4 @@
-"""Captures a step as a CUDA graph, unless a replay would skip something that the step's Python code does."""
+"""Captures a step as a CUDA graph."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -6,17 +6,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
 from dfl_dist.errors import RunError, brief
 from dfl_dist.local.arithmetic import tuning_convolutions
 from dfl_dist.local.chain import Malfunction, Unsuitable
-from dfl_dist.local.network import Network
 from dfl_dist.local.step import Step
-from dfl_dist.local.traits import marked_attributes
 from dfl_dist.local.work_space import WorkSpace
-from dfl_dist.randomness import generator_states, seed_all
+from dfl_dist.randomness import generator_states
 
 _WARM_UP_STEPS = 2
 
@@ -35,32 +32,13 @@ class RandomStep(Step):
             return super().differentiate(space, y, g, x, labels, weight, first)
 
 
-def require_replayable(network: Network, first_loss: Callable[[], Tensor]) -> None:
-    """Raises Unsuitable with the reason. `first_loss` takes one and the same step each time that it is called."""
-    if network.traits.has_hooks:
-        raise Unsuitable("the model has hooks, which a replay would not call")
-    if any(isinstance(layer, nn.RNNBase) and layer.dropout for layer in network.module.modules()):
-        raise Unsuitable("cuDNN keeps the dropout of a recurrent layer in a state that a replay cannot seed")
-    losses, attributes = [], []
-    for _ in range(2):
-        seed_all(0, network.device)
-        generators = generator_states()
-        with tuning_convolutions():
-            losses.append(first_loss())
-        if generators != generator_states():
-            raise Unsuitable("the step draws random numbers on the CPU, which a replay would not draw again")
-        attributes.append(marked_attributes(network.module))
-    kept = tree_leaves([list(vars(layer).values()) for layer in network.module.modules()])
-    if any(isinstance(value, Tensor) and value.grad_fn for value in kept):
-        raise Unsuitable("the model keeps an activation, which ties its backward pass to an earlier stream")
-    if network.traits.unbatchable and attributes[0] != attributes[1]:
-        raise Unsuitable("the model changes its own attributes, which a replay would not do")
-    if network.traits.draws_random and not torch.allclose(losses[0], losses[1], rtol=1e-4, equal_nan=True):
-        raise Unsuitable("the model draws from a generator of its own, which a replay would not draw from")
-
-
 def capture(step: Callable[[], None], stream: Any) -> Callable[[], None]:
-    """A callable that repeats the step's kernels on the same memory. The step has run before, on this stream."""
+    """A callable that repeats the step's kernels on the same memory. Raises Unsuitable."""
+    generators = generator_states()
+    with tuning_convolutions():
+        step()
+    if generators != generator_states():
+        raise Unsuitable("the step draws random numbers on the CPU, which a replay would not draw again")
     try:
         with _refusing_waits():  # a wait for the GPU is harmless here, but would wreck a capture
             for _ in range(_WARM_UP_STEPS):

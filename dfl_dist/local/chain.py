@@ -1,24 +1,24 @@
-"""Recognising a model that is a plain chain of layers, by watching which functions it calls."""
+"""Reads a model's graph as a plain chain of layers, for the engines that differentiate by hand."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx
 
-from dfl_dist.local.network import Network
-from dfl_dist.models.tracing import ModelWatcher, name_of
-from dfl_dist.randomness import seeded
+from dfl_dist.models.graph import Graph
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid")
-_RESHAPES = ("flatten", "view", "reshape", "contiguous", "squeeze", "unsqueeze", "unflatten")
+_RESHAPES = ("flatten", "view", "reshape", "squeeze", "unsqueeze", "unflatten")
 _REORDERINGS = ("permute", "transpose", "movedim")
-# These may hand their input back untouched, as dropout does at p = 0.
-_PASSING_ON = ("to", "float", "double", "contiguous", "dropout", "dropout1d", "dropout2d")
-# Questions about a tensor whose answers do not depend on its values.
-_QUESTIONS = ("shape", "size", "dim", "ndim", "len", "numel", "dtype", "device", "is_contiguous")
+# The numbers of axes that a layer may take and give, if not those of images.
+_AXES = {
+    "linear": [(2, 2)],
+    "group_norm": [(2, 2), (4, 4)],
+    "mean": [(4, 2), (4, 3), (4, 4)],
+    "log_softmax": [(2, 2)],
+}
 
 Pair = int | Sequence[int]
 
@@ -63,90 +63,62 @@ class Chain:
     layers: tuple[Layer, ...]
 
 
-def find_chain(network: Network, x: Tensor, training: bool = True) -> Chain:
-    """The chain that the model applies to the batch x. Raises Unsuitable if it does anything else."""
-    if any(weight.dtype != network.dtype for weight in network.weights.values()):
-        raise Unsuitable("the model's weights are not all of the run's precision")
-    settings, names = _settings(network.module), {id(weight): n for n, weight in network.weights.items()}
-    mode = nullcontext() if training else network.evaluating(network.initial, network.initial_buffers)
-    with mode, seeded(0), torch.set_grad_enabled(training), _Watcher(x, names) as watcher:
-        outputs = network.scores(x)
-    if watcher.unused or outputs is not watcher.latest:
-        raise Unsuitable("the model has parameters or outputs outside its chain of layers")
-    if settings != _settings(network.module):
-        raise Unsuitable("the model changes its own attributes when it is called")
-    order = watcher.places[0].flatten()
-    reordered = not torch.equal(order, torch.arange(len(order)))
-    input_order = tuple(order.tolist()) if reordered else None
-    return Chain(tuple(watcher.places.shape[1:]), input_order, tuple(watcher.layers))
+def find_chain(graph: Graph, weights: Mapping[str, Tensor]) -> Chain:
+    """Raises Unsuitable if the graph is anything else. `weights` are the trainable parameters."""
+    (latest,) = (node for node in graph.operations.nodes if node.op == "output")
+    calls = graph.calls
+    inputs = [call.args[0] for call in calls]
+    if not calls or inputs[1:] != calls[:-1] or latest.args[0] is not calls[-1]:
+        raise Unsuitable("the model is no plain chain of layers")
+    reader = _Reader(inputs[0], weights)
+    for call in calls:
+        reader.read(call)
+    if reader.unused:
+        raise Unsuitable("the model has parameters outside its chain of layers")
+    order = reader.places[0].flatten()
+    input_order = None if torch.equal(order, torch.arange(len(order))) else tuple(order.tolist())
+    return Chain(tuple(reader.places.shape[1:]), input_order, tuple(reader.layers))
 
 
-def _settings(module: nn.Module) -> list[object]:
-    return [v for part in module.modules() for v in vars(part).values() if isinstance(v, int | float | str)]
-
-
-class _Watcher(ModelWatcher):
+class _Reader:
     """Each method named `on_<function>` has the signature of that torch function, and describes its layer."""
 
-    def __init__(self, x: Tensor, names: dict[int, str]) -> None:
-        super().__init__()
-        self.latest, self.unused, self._needs_grad = x, names, torch.is_grad_enabled()
-        self.places = torch.arange(x.numel()).view(x.shape)  # is reshaped along with x, up to the first layer
+    def __init__(self, x: Any, weights: Mapping[str, Tensor]) -> None:
+        shape = x.meta["shape"]
+        self._weights, self.unused = weights, {id(weight): name for name, weight in weights.items()}
+        self.places = torch.arange(torch.Size(shape).numel()).view(shape)  # is reshaped up to the first layer
         self.layers: list[Layer] = []
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, version = kwargs or {}, self.latest._version
-        result = function(*args, **kwargs)
-        name, x = name_of(function), args[0] if args else kwargs.get("input")
-        if name in _QUESTIONS or (
-            name in _PASSING_ON and result is x is self.latest and x._version == version
-        ):
-            return result
-        if name in ("empty", "grad_fn") and (result if name == "empty" else x).numel() == 0:
-            return result  # the placeholder that checkpointing makes on torch 2.11
-        in_line = (
-            x is self.latest and torch.is_grad_enabled() == self._needs_grad and isinstance(result, Tensor)
-        )
-        if not (in_line and result.dtype == x.dtype and result.shape[:1] == x.shape[:1]):
-            raise Unsuitable(f"the model calls {name}, and is no plain chain of layers")
-        if not self.layers and name in _RESHAPES + _REORDERINGS:
-            self._reorder(function, args[1:], kwargs, name)
-        elif name not in _RESHAPES or result.shape != x.shape:
-            layer = self._layer(name, args, kwargs, result)
-            self.layers.append(replace(layer, shape=layer.shape or tuple(result.shape[1:])))
-        self.latest = result
-        return result
-
-    def _reorder(self, function: Any, args: Any, kwargs: dict[str, Any], name: str) -> None:
-        self.places = function(self.places, *args, **{k: v for k, v in kwargs.items() if k != "input"})
-        if self.places[0].max() >= self.places[0].numel():
-            raise Unsuitable(f"the model's {name} mixes the samples of a batch")
-
-    def _layer(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> Layer:
-        axes = self.latest.dim(), result.dim()
-        if name in ACTIVATIONS:
-            return Layer(name)
-        if name in _RESHAPES and axes[1] < 4:  # only a further reshape takes a tensor of three axes
-            return Layer("flatten", (result[0].numel(),))
-        fitting = {
-            "linear": [(2, 2)],
-            "group_norm": [(2, 2), (4, 4)],
-            "mean": [(4, 2), (4, 3), (4, 4)],
-            "log_softmax": [(2, 2)],
-        }
-        describe = getattr(self, f"on_{name}", None)
-        if describe is None:
+    def read(self, call: Any) -> None:
+        name, before, after = call.meta["name"], call.args[0].meta["shape"], call.meta.get("shape", ())
+        args, kwargs = fx.map_arg((call.args[1:], call.kwargs), self._weight)
+        if not self.layers and name in _RESHAPES:
+            self.places = self.places.reshape(after)
+        elif not self.layers and name in _REORDERINGS:
+            self.places = getattr(self.places, name)(*args, **kwargs)
+        elif name in ACTIVATIONS:
+            self.layers.append(Layer(name, after[1:]))
+        elif name in _RESHAPES and len(after) < 4:  # only a further reshape takes a tensor of three axes
+            if before != after:
+                self.layers.append(Layer("flatten", (torch.Size(after[1:]).numel(),)))
+        elif not (describe := getattr(self, f"on_{name}", None)):
             raise Unsuitable(f"the model calls {name}, which this engine does not have")
-        if axes not in fitting.get(name, [(4, 4)]):
-            raise Unsuitable(f"the model calls {name} on a tensor of {axes[0]} axes")
-        return describe(*args, **kwargs)
+        elif (len(before), len(after)) not in _AXES.get(name, [(4, 4)]):
+            raise Unsuitable(f"the model calls {name} on a tensor of {len(before)} axes")
+        else:
+            self.layers.append(replace(describe(*args, **kwargs), shape=after[1:]))
+
+    def _weight(self, node: fx.Node) -> Any:
+        if "shape" in node.meta and node.meta.get("tensor") not in self._weights:
+            raise Unsuitable("the model takes frozen or computed weights, or is no plain chain of layers")
+        return self._weights.get(node.meta.get("tensor", ""))
 
     def _parameters(self, *tensors: Tensor | None) -> list[str | None]:
         if any(tensor is not None and id(tensor) not in self.unused for tensor in tensors):
-            raise Unsuitable("the model has a layer with frozen, shared or computed weights")
+            raise Unsuitable("the model has a layer with shared weights")
         return [None if tensor is None else self.unused.pop(id(tensor)) for tensor in tensors]
 
-    def on_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer:
+    def on_linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         _require(
             "linear", weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1]), "broadcasting"
         )
@@ -155,7 +127,6 @@ class _Watcher(ModelWatcher):
 
     def on_conv2d(
         self,
-        input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
         stride: Pair = 1,
@@ -170,14 +141,13 @@ class _Watcher(ModelWatcher):
         return Layer("conv", (), weight_name, bias_name, _windows(weight.shape[2:], stride, padding))
 
     def on_group_norm(
-        self, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+        self, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
     ) -> Layer:
         weight_name, bias_name = self._parameters(weight, bias)
         return Layer("group_norm", weight=weight_name, bias=bias_name, groups=num_groups, eps=eps)
 
     def on_max_pool2d(
         self,
-        input: Tensor,
         kernel_size: Pair,
         stride: Any = None,
         padding: Pair = 0,
@@ -190,7 +160,6 @@ class _Watcher(ModelWatcher):
 
     def on_avg_pool2d(
         self,
-        input: Tensor,
         kernel_size: Pair,
         stride: Any = None,
         padding: Pair = 0,
@@ -208,11 +177,11 @@ class _Watcher(ModelWatcher):
     def on_adaptive_avg_pool2d(self, *_: Any, **__: Any) -> Layer:
         return Layer("avg_pool")
 
-    def on_log_softmax(self, input: Tensor, dim: int | None = None, *_: Any, **__: Any) -> Layer:
+    def on_log_softmax(self, dim: int | None = None, *_: Any, **__: Any) -> Layer:
         _require("log_softmax", dim in (None, 1, -1), "another axis than the classes")
         return Layer("log_softmax")
 
-    def on_mean(self, input: Tensor, dim: Pair = (), *_: Any, **__: Any) -> Layer:
+    def on_mean(self, dim: Pair = (), *_: Any, **__: Any) -> Layer:
         axes = sorted(axis % 4 for axis in ([dim] if isinstance(dim, int) else dim))
         _require("mean", axes == [2, 3], "other axes than the height and the width together")
         return Layer("avg_pool")

@@ -1,4 +1,4 @@
-"""Which engine trains. Each must first match `eager` on one real step.
+"""Which engine trains: the one that is named, or else the fastest that is known to suit the model.
 
 On a CPU a rule on the model and the length of the run chooses. It consults neither a clock nor the compiler's cache, so
 the same command gets the same engine. On a GPU `auto` times the candidates, unless the run is deterministic.
@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -19,10 +19,11 @@ from dfl_dist.errors import InputError, RunError, brief
 from dfl_dist.local.arithmetic import tuning_convolutions
 from dfl_dist.local.chain import Unsuitable
 from dfl_dist.local.engine import Engine, StepEngine, Workload
-from dfl_dist.local.low_rank import dense_layers
 from dfl_dist.local.race import seconds_a_step
 from dfl_dist.local.registry import BATCHED_GROUP_BYTES, ENGINES
 from dfl_dist.local.work_space import TrainingCall
+from dfl_dist.models.graph import code_of, trace
+from dfl_dist.models.plainness import Watch
 
 log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
@@ -34,6 +35,8 @@ WORTH_COMPILING_SECONDS = 5.0  # of a whole run
 WORTH_COMPILING_GPU_SECONDS = 600.0  # torch.compile takes about a minute, which a gain of a tenth then repays
 _WORTH_THREADS_SECONDS = 0.3  # of a round
 NATIVE_MODEL_BYTES = 2**24  # each thread holds a few copies of the model
+# `batched` saves only torch's overhead of each call, and has nearly twice eager's. By benchmarks.engines --rule:
+_BATCHED_WEIGHTS, _BATCHED_MULTIPLICATIONS, _BATCHED_CLIENTS = 2**17, 1e7, 3
 
 
 @dataclass(frozen=True)
@@ -52,62 +55,73 @@ class RunLength:
 
 
 class EngineChoice:
-    """The engine of a run: the wanted one, or else the best that works on every rank."""
+    """The engine of a run. One that is named and cannot run is an error."""
 
     def __init__(self, wanted: str, work: Workload, world: World, length: RunLength) -> None:
-        self._wanted, self._work, self._world = wanted, work, world
-        self._tolerance = _TOLERANCE[work.settings.precision]
-        self._seconds_a_round = length.seconds / length.rounds
+        self._wanted, self._work, self._world, self._length = wanted, work, world, length
         self._is_deterministic = torch.are_deterministic_algorithms_enabled()
-        if wanted == "auto" and world.device.type == "cuda" and not self._is_deterministic:
-            self.engine = self._fastest(steps=length.batches / (2 if work.settings.rho else 1) / world.size)
+        self._told: set[str] = set()  # several engines may have the same objection
+        self._watch = work.frozen_part or _watch_of(work)
+        self.stand_in: Engine | None = None  # under `auto`, it trains the calls that `engine` cannot
+        if wanted != "auto":
+            self.engine = self._first_that_works([wanted])
+        elif world.device.type == "cuda" and not self._is_deterministic:
+            self.engine = self._fastest()
         else:
-            first = [wanted] if wanted != "auto" else ["native"] * _suits_native(work, length.seconds)
-            self.engine = self._choose([*first, *_ranking(work)])
-        self.stand_in: Engine | None = None  # trains the calls that `engine` objects to
+            self.engine = self._first_that_works(self._ranking())
 
     def for_call(self, call: TrainingCall) -> Engine:
-        """The engine for one call of `fed.train`. All ranks make the same call, and get the same engine."""
-        objection = self.engine.objection(call)
-        if objection and not self.stand_in:
-            self._give_up(self.engine.name, objection)
-            self.stand_in = self._choose(_ranking(self._work))
+        """The engine for one call of `fed.train`. All ranks make the same call."""
+        if self._watch and self._watch.has_changed():
+            self._leave_graph()
+        if not call.hooks.functions():
+            return self.engine
+        while objection := self._world.first_of_all((self.stand_in or self.engine).objection(call)):
+            name, ranking = (self.stand_in or self.engine).name, self._ranking()
+            self._give_up(name, objection)
+            self.stand_in = self._first_that_works(
+                ranking[ranking.index(name) + 1 if name in ranking else 0 :]
+            )
             log.info("engine %s trains in its place", self.stand_in.name)
-        return self.stand_in if objection and self.stand_in else self.engine
+        return self.stand_in or self.engine
 
-    def _choose(self, names: list[str]) -> Engine:
-        engine = self._first_that_works(names)
+    def _leave_graph(self) -> None:
+        """The module no longer does what its graph says, so from now on only the module itself is called."""
+        reason, network = "the model's mode or flags have changed during the run", self._work.network
+        if self._work.frozen_part:
+            raise InputError(
+                f"{reason}, so the stored outputs of its frozen part may no longer hold. Set in_memory=false."
+            )
+        if self.engine.name != "eager":
+            self._give_up(self.engine.name, reason)
+        network.traits, self._watch = replace(network.traits, graphs=reason), None
+        self.engine = self.stand_in = ENGINES["eager"](self._work)
+
+    def _ranking(self) -> list[str]:
+        """The engines to try, the fastest first. `compiled` is not among them: only a GPU's clock can choose it."""
+        traits = self._work.network.traits
+        if self._world.device.type == "cuda":
+            return ["cuda-graph", "channels-last" if traits.convolves else "batched", "eager"]
+        return ["native", *(["channels-last"] if traits.convolves else ["fused", "batched"]), "eager"]
+
+    @tuning_convolutions()
+    def _first_that_works(self, names: list[str]) -> Engine:
+        engine = next(filter(None, map(self._built, names)))
         may_follow_load = self._world.device.type == "cpu" and not self._is_deterministic
-        if (
-            may_follow_load
-            and isinstance(engine, StepEngine)
-            and self._seconds_a_round > _WORTH_THREADS_SECONDS
-        ):
+        is_long = self._length.seconds / self._length.rounds > _WORTH_THREADS_SECONDS
+        if may_follow_load and is_long and isinstance(engine, StepEngine):
             self._work.threads.follow_load()
         return engine
 
     @tuning_convolutions()
-    def _first_that_works(self, names: list[str]) -> Engine:
-        reference = cache(lambda: _trial(ENGINES["eager"](self._work)))
-        if self._is_deterministic:
-            reference()  # an operation with no deterministic kernel ends the run here, before anything is written
-        for name in dict.fromkeys(names):
-            if name == "eager":
-                break
-            if engine := self._checked(name, reference):
-                return engine
-        return ENGINES["eager"](self._work)
-
-    @tuning_convolutions()
-    def _fastest(self, steps: float) -> Engine:
-        """The slowest rank's time counts, so all ranks take the same engine. Each has about `steps` to take."""
-        best = ENGINES["eager"](self._work)
-        reference = _trial(best)
+    def _fastest(self) -> Engine:
+        """The slowest rank's time counts, so all ranks take the same engine."""
+        best = self._first_that_works(["eager"])
         times = {"eager": self._world.all_reduce_max([seconds_a_step(best)])[0]}
-        for name in [*_ranking(self._work)[:-1], "compiled"]:
-            if name == "compiled" and steps * times[best.name] < WORTH_COMPILING_GPU_SECONDS:
+        for name in [*self._ranking()[:-1], "compiled"]:
+            if name == "compiled" and self._steps_of_a_rank * times[best.name] < WORTH_COMPILING_GPU_SECONDS:
                 self._give_up(name, "the run is too short to repay compiling")
-            elif engine := self._checked(name, lambda: reference):
+            elif engine := self._built(name):
                 if (
                     seconds := self._on_all_ranks(name, "timing it", partial(seconds_a_step, engine))
                 ) is not None:
@@ -119,18 +133,48 @@ class EngineChoice:
         log.info("a step takes %s", ", ".join(f"{1e3 * times[name]:.3g} ms on {name}" for name in ordered))
         return best
 
-    def _checked(self, name: str, reference: Callable[[], Tensor]) -> Engine | None:
-        def first_step() -> tuple[Engine, Tensor]:
-            engine = ENGINES[name](self._work)
-            return engine, _trial(engine)
+    def _built(self, name: str) -> Engine | None:
+        # torch compiles and captures at the first step, and a GPU's kernels vary with its driver.
+        is_tried = self._world.device.type == "cuda" or name == "compiled"
+        reference = self._eagers_first_step if is_tried else None
 
-        if not (tried := self._on_all_ranks(name, "its first step", first_step)):
-            return None
-        engine, moved = tried
-        error = float((moved - reference()).norm() / (reference().norm() + 1e-30))
-        differs = not error <= self._tolerance and bool(reference().isfinite().all())
-        objection = f"its first step differs from eager's by {error:.1e}" if differs else None
-        return engine if self._passes(name, objection) else None
+        def build() -> Engine:
+            if self._wanted == "auto" and self._world.device.type == "cpu":
+                self._require_gain(name)
+            engine = ENGINES[name](self._work)
+            if reference is not None and reference.isfinite().all():
+                error = float((_trial(engine) - reference).norm() / (reference.norm() + 1e-30))
+                if not error <= _TOLERANCE[self._work.settings.precision]:
+                    raise Unsuitable(f"its first step differs from eager's by {error:.1e}")
+            return engine
+
+        return (
+            ENGINES[name](self._work) if name == "eager" else self._on_all_ranks(name, "starting it", build)
+        )
+
+    def _require_gain(self, name: str) -> None:
+        work, network = self._work, self._work.network
+        if name == "native" and self._length.seconds < WORTH_COMPILING_SECONDS:
+            raise Unsuitable("the run is too short to repay compiling")
+        if name == "native" and network.initial.nbytes > NATIVE_MODEL_BYTES:
+            raise Unsuitable(f"the model has more than {NATIVE_MODEL_BYTES // 2**20} MB")
+        if name == "batched" and not network.traits.unbatchable:
+            counts = work.samples.counts
+            multiplications = network.traits.multiplications * min(work.sampling.batch_size, counts.max())
+            # A group takes as many steps as its largest client.
+            together = self._steps_of_a_rank / self._length.rounds / work.sampling.step_counts(counts).max()
+            is_small = network.layout.size <= _BATCHED_WEIGHTS and multiplications <= _BATCHED_MULTIPLICATIONS
+            if not is_small or min(together, work.slots(BATCHED_GROUP_BYTES) - 1) < _BATCHED_CLIENTS:
+                raise Unsuitable("it is faster than eager only for many clients of a small model")
+
+    @property
+    def _steps_of_a_rank(self) -> float:
+        return self._length.batches / (2 if self._work.settings.rho else 1) / self._world.size
+
+    @cached_property
+    def _eagers_first_step(self) -> Tensor:
+        """An operation with no deterministic kernel ends the run here, before anything is written."""
+        return _trial(ENGINES["eager"](self._work))
 
     def _on_all_ranks(self, name: str, what: str, attempt: Callable[[], _Value]) -> _Value | None:
         """The attempt's value, or None on every rank if it has failed on any."""
@@ -144,50 +188,27 @@ class EngineChoice:
             raise
         except Exception as failure:
             objection = f"{what} failed ({brief(failure)})"
-        return value if self._passes(name, objection) else None
-
-    def _passes(self, name: str, own_objection: str | None) -> bool:
-        if objection := self._world.first_of_all(own_objection):
+        if objection := self._world.first_of_all(objection):
             self._give_up(name, objection)
-        return not objection
+        return None if objection else value
 
     def _give_up(self, name: str, objection: str) -> None:
-        if name == self._wanted == "native":
+        if self._wanted != "auto":
             raise InputError(
-                f"engine=native cannot run: {objection}. With engine=auto another engine trains."
+                f"engine={name} cannot run: {objection}. With engine=auto another engine trains."
             )
-        level = logging.WARNING if name == self._wanted else logging.INFO
-        log.log(level, "engine %s is not used: %s", name, objection)
+        if objection not in self._told:
+            log.info("engine %s is not used: %s", name, objection)
+        self._told.add(objection)
 
 
-def _suits_native(work: Workload, seconds: float) -> bool:
-    if work.network.device.type != "cpu":
-        return False
-    if seconds < WORTH_COMPILING_SECONDS:
-        log.info("engine native is not used: the run is too short to repay compiling")
-    elif work.network.initial.nbytes > NATIVE_MODEL_BYTES:
-        log.info("engine native is not used: the model has more than %d MB", NATIVE_MODEL_BYTES // 2**20)
-    else:
-        return True
-    return False
-
-
-def _ranking(work: Workload) -> list[str]:
-    """The torch engines that suit a model, the fastest first. It must not depend on the rank.
-
-    `compiled` is not among them: on a CPU it does not beat these, and on a GPU only the clock can choose it.
-    """
-    traits = work.network.traits
-    if work.network.device.type == "cuda":
-        return ["cuda-graph", "channels-last" if traits.convolves else "batched", "eager"]
-    if traits.convolves:
-        return ["channels-last", "eager"]
-    others = ["batched"] * (2 * work.network.initial.nbytes <= BATCHED_GROUP_BYTES) + ["eager"]
-    try:
-        dense_layers(work.chain())
-    except Unsuitable:
-        return others
-    return ["fused", *others]
+def _watch_of(work: Workload) -> Watch | None:
+    module, graphs = work.network.module, work.network.traits.graphs
+    if isinstance(graphs, str):
+        return None
+    return Watch(
+        module, partial(code_of, partial(trace, module, work.traced_inputs())), code_of(lambda: graphs)
+    )
 
 
 def _trial(engine: Engine) -> Tensor:

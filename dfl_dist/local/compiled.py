@@ -6,6 +6,7 @@ weights are reordered once a round, and not in each pass. The update works entry
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,9 +73,11 @@ class CompiledEngine(ReplayEngine):
     space_type = _ChannelsLastSpace
 
     def __init__(self, work: Workload) -> None:
-        network = copy.copy(work.network.pooling_first())
+        network = copy.copy(work.network)
         network.layout = ChannelsLastLayout(network)
-        step = Step(network, work.samples, work.inputs, work.settings, nhwc=network.traits.convolves)
+        step = replace(work, network=network).step(
+            Step, work.graph().pooling_first(), network.traits.convolves
+        )
         width = min(work.sampling.batch_size, int(work.samples.counts.max()))
         step.objective = _compiled_for(width, step.objective)
         super().__init__("compiled", work, step)
@@ -83,7 +86,7 @@ class CompiledEngine(ReplayEngine):
         layout: Any = self.step.network.layout
         if layout.reordered and call.hooks.functions():
             return "it reorders the convolutions' weights, and the algorithm's hooks must see them in order"
-        return None
+        return super().objection(call)
 
 
 def _compiled_for(width: int, objective: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +11,16 @@ from torch import Tensor
 
 from dfl_dist.data.batches import Batch, DeviceSamples, InputScaler
 from dfl_dist.data.inputs import Bundle, Inputs, Source, ahead, example_of, with_first
-from dfl_dist.errors import brief
 from dfl_dist.local.chain import Chain, Unsuitable, find_chain
 from dfl_dist.local.network import Network, to_channels_last
 from dfl_dist.local.schedule import Sampling, Schedule
 from dfl_dist.local.step import Step, StepSettings
 from dfl_dist.local.threads import Threads
+from dfl_dist.local.traits import TRACED_SAMPLES
 from dfl_dist.local.work_space import TrainingCall, WorkSpace
+from dfl_dist.models.graph import Graph
+from dfl_dist.models.plainness import Watch
+from dfl_dist.randomness import seeded
 
 GPU_GROUP_BYTES = 2**30
 MAX_SLOTS = 128
@@ -44,6 +47,7 @@ class Workload:
     sampling: Sampling
     first_client: int
     threads: Threads
+    frozen_part: Watch | None = None  # of the whole model, where the samples are a frozen part's outputs
 
     def slots(self, cpu_bytes: int) -> int:
         """How many clients train together: as many as fit the budget, in groups of even size."""
@@ -55,18 +59,35 @@ class Workload:
         fitting = min(max(budget // (values * network.initial.element_size()), 1), MAX_SLOTS)
         return math.ceil(clients / math.ceil(clients / fitting))
 
+    def graph(self, training: bool = True) -> Graph:
+        """Raises Unsuitable for a model that has none."""
+        network = self.network
+        if isinstance(graphs := network.traits.graphs, str):
+            raise Unsuitable(graphs)
+        if any(weight.dtype != network.dtype for weight in network.weights.values()):
+            raise Unsuitable("the model's weights are not all of the run's precision")
+        return graphs[not training]
+
+    def separable_graph(self, training: bool = True) -> Graph:
+        """The graph, if the model and the loss take each sample by itself. Raises Unsuitable."""
+        if reason := self.network.traits.unbatchable:
+            raise Unsuitable(reason)
+        return self.graph(training)
+
     def chain(self, training: bool = True) -> Chain:
-        """The model as a chain of layers, for the engines that differentiate by hand. Raises Unsuitable."""
-        if not self.network.traits.may_be_chain:
-            raise Unsuitable(self.network.traits.unbatchable)
+        """The model as a chain of layers. Raises Unsuitable."""
+        graph = self.separable_graph(training)
         if isinstance(example_of(self.samples.x), Bundle):
             raise Unsuitable("a sample has several inputs")
         if self.settings.precision == "bf16":
             raise Unsuitable("it has no bf16 form")
-        try:
-            return find_chain(self.network, self.inputs(self.samples.x[[0, 0]]), training)
-        except (AttributeError, TypeError) as error:  # a call of a form that the watcher does not know
-            raise Unsuitable(f"the model could not be followed ({brief(error)})") from None
+        return find_chain(graph, self.network.weights)
+
+    def step(self, kind: type[Step] = Step, graph: Graph | None = None, nhwc: bool = False) -> Step:
+        return kind(self.network, self.samples, self.inputs, self.settings, graph, nhwc)
+
+    def traced_inputs(self) -> Inputs:
+        return self.inputs(self.samples.x[[0] * TRACED_SAMPLES])
 
 
 class Engine:
@@ -100,6 +121,7 @@ class StepEngine(Engine):
     def __init__(self, name: str, work: Workload, step: Step, slots: int = 1) -> None:
         super().__init__(name, work)
         self.step, self.slots = step, slots
+        self._in_nhwc = work.network.running(work.graph(False).pooling_first()) if step.nhwc else None
         self._spaces: dict[object, list[WorkSpace]] = {}
         self._read: Iterator[Inputs] | None = None  # the samples that the present call reads on demand
 
@@ -109,7 +131,9 @@ class StepEngine(Engine):
         if len(call.rows):
             order = self.longest_first(call)  # like sizes end together, and need little padding
             groups = [order[i : i + self.slots] for i in range(0, len(order), self.slots)]
-            with self._reading_ahead(call, groups):
+            # Each step is seeded, and the algorithm's generators must not notice.
+            keeping = seeded(0) if self.work.network.traits.draws_random else nullcontext()
+            with self._reading_ahead(call, groups), keeping:
                 self._run_groups(call, groups, losses)
         return losses
 
@@ -125,8 +149,9 @@ class StepEngine(Engine):
 
     def scores(self, model: Tensor, x: Tensor) -> Tensor:
         self.work.threads.adjust()
-        inputs = self.work.inputs(x)
-        return self.work.network.scores(with_first(inputs, to_channels_last) if self.step.nhwc else inputs)
+        if not self._in_nhwc:
+            return super().scores(model, x)
+        return self._in_nhwc(with_first(self.work.inputs(x), to_channels_last))
 
     def _run_groups(self, call: TrainingCall, groups: list[list[int]], losses: Tensor) -> None:
         (space,) = self._spaces_for(call)
@@ -157,7 +182,7 @@ class StepEngine(Engine):
         self.work.threads.adjust()
         schedule = self._schedule(call, members)
         seeds = None
-        if self.step.network.traits.draws_random:
+        if self.work.network.traits.draws_random:
             rng = call.sampling.rng("noise", self.work.first_client + call.rows[members[0]])
             seeds = rng.integers(2**32, size=schedule.step_counts[0]).tolist()
         space.load(call, members)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise, starmap
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ class Layout:
         self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
         self._sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self._sizes)
+        self._spans = dict(
+            zip(shapes, starmap(slice, pairwise(accumulate(self._sizes, initial=0))), strict=True)
+        )
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Layout":
@@ -27,6 +31,10 @@ class Layout:
             name: part.view(lead + shape)
             for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
         }
+
+    def span(self, name: str) -> slice:
+        """Where a tensor lies in the vector."""
+        return self._spans[name]
 
     def flatten(self, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         vector = torch.empty(self.size, dtype=dtype, device=device)

@@ -162,7 +162,7 @@ class LowRankStep(Step):
 
     def _loss(self, outputs: Tensor, labels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Each client's loss, and its gradient at the outputs."""
-        if self.network.loss is cross_entropy:
+        if self.network.loss is cross_entropy and outputs.shape[2] > 1:
             labels, shares, logs = labels.view(*weight.shape, 1), weight[..., None], outputs.log_softmax(2)
             losses = logs.gather(2, labels).mul_(shares).sum((1, 2)).neg_()
             return losses, logs.exp_().scatter_(2, labels, -1, reduce="add").mul_(shares)
@@ -172,7 +172,7 @@ class LowRankStep(Step):
             return losses, slope(outputs, targets).mul_(weight[..., None] / outputs.shape[2])
         with torch.enable_grad():
             leaf = outputs.detach().requires_grad_()
-            losses = (self.network.loss(leaf.flatten(0, 1).clone(), labels).view_as(weight) * weight).sum(1)
+            losses = (self.network.loss(leaf.flatten(0, 1), labels).view_as(weight) * weight).sum(1)
             (delta,) = torch.autograd.grad(losses.sum(), leaf)
         return losses.detach(), delta
 

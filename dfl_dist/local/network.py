@@ -1,7 +1,7 @@
 """A module that holds one client's weights at a time: a flat vector of parameters, and two of buffers."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from dfl_dist.errors import InputError
 from dfl_dist.local.layout import Layout
 from dfl_dist.local.traits import Traits
-from dfl_dist.models.calling import call_model, enter_training, scores_of
-from dfl_dist.models.copying import NEVER_WRITTEN, copy_module, tensors_of
+from dfl_dist.models.calling import call_model, enter_training, scores_of, with_sample_axis
+from dfl_dist.models.copying import NEVER_WRITTEN, tensors_of
+from dfl_dist.models.graph import Graph
 from dfl_dist.models.pretrained.base import is_of_base
 from dfl_dist.tasks.losses import Loss
 
@@ -53,7 +54,16 @@ class Network:
         self._homes = {n: (layers[n.rpartition(".")[0]], n.rpartition(".")[2]) for n in self._buffers}
 
     def scores(self, x: Tensor) -> Tensor:
-        return scores_of(call_model(self.module, x))
+        return with_sample_axis(scores_of(call_model(self.module, x)), len(x), self.traits.score_axes)
+
+    def running(self, graph: Graph) -> Callable[..., Tensor]:
+        """Like `scores`, by a graph of the module. It may also be given other weights, by name."""
+        tensors, axes = tensors_of(self.module), self.traits.score_axes
+
+        def scores(x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Tensor:
+            return with_sample_axis(graph(x, {**tensors, **weights} if weights else tensors), len(x), axes)
+
+        return scores
 
     def hold(self, parts: Mapping[str, Tensor], buffers: Buffers) -> None:
         """Give the module one client's weights, which it uses in place, and copies of that client's buffers."""
@@ -65,18 +75,20 @@ class Network:
             if getattr(*self._homes[name]) is not buffer:  # the model has assigned another
                 setattr(*self._homes[name], buffer)
 
-    def take_gradients(self, into: Mapping[str, Tensor]) -> None:
-        """Move the gradients of the last backward pass out of the module. An unused weight's is zero."""
-        targets, gradients = [], []
+    def take_gradients(self, into: Mapping[str, Tensor]) -> list[str]:
+        """Move the gradients of the last backward pass out of the module. Returns the weights that got none."""
+        targets, gradients, unused = [], [], []
         for name, weight in self.weights.items():
             if weight.grad is None:
                 into[name].zero_()
+                unused.append(name)
             else:
                 targets.append(into[name])
                 gradients.append(_real(weight.grad.to_dense() if weight.grad.is_sparse else weight.grad))
                 weight.grad = None
         if targets:
             torch._foreach_copy_(targets, gradients)
+        return unused
 
     def take_changes(self, parts: Mapping[str, Tensor], buffers: Buffers) -> None:
         """Keep what the model has done to the weights and the buffers that it was given to hold."""
@@ -115,8 +127,8 @@ class Network:
         for name, total in after.items():
             if total != before.get(name):
                 raise InputError(
-                    f"model: {name} has changed in training, but not in the first call, so all clients share it. "
-                    "Make it a buffer, and have each call change some buffer, such as a count of calls."
+                    f"model: {name} has changed in training, but all clients share it, as a constant. "
+                    "Make it a persistent buffer of a part that is in train mode from the start."
                 )
 
     def _constant_sums(self, known: Iterable[str] = ()) -> dict[str, int]:
@@ -169,16 +181,6 @@ class Network:
         network._use(rest)
         return network
 
-    def pooling_first(self) -> "Network":
-        """The same function with max pooling moved before ReLU, which then has a quarter of the work."""
-        if self.traits.has_hooks or not any(_relu_before_pooling(self.module)):
-            return self
-        network = copy.copy(self)
-        network._use(copy_module(self.module, {id(t): t for t in tensors_of(self.module).values()}))
-        for block, i in _relu_before_pooling(network.module):
-            block[i], block[i + 1] = block[i + 1], nn.ReLU()
-        return network
-
 
 def stored_entries(module: nn.Module, with_base: bool = False) -> dict[str, Tensor]:
     """The entries of the state_dict that a file holds. The others must be constants of the model's code.
@@ -190,13 +192,6 @@ def stored_entries(module: nn.Module, with_base: bool = False) -> dict[str, Tens
     return {
         k: v for k, v in entries if isinstance(v, Tensor) and v.layout == torch.strided and not v.is_quantized
     }
-
-
-def _relu_before_pooling(module: nn.Module) -> Iterator[tuple[nn.Sequential, int]]:
-    for block in [block for block in module.modules() if type(block) is nn.Sequential]:
-        for i in range(len(block) - 1):
-            if type(block[i]) is nn.ReLU and type(block[i + 1]) is nn.MaxPool2d:
-                yield block, i
 
 
 def _checksum(tensor: Tensor) -> Tensor:

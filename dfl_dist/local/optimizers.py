@@ -108,8 +108,8 @@ OPTIMIZERS: dict[str, Callable[[OptimizerSettings], Optimizer]] = {
 
 
 def count_each_weight(state: OptimizerState, size: int) -> None:
-    """Give each weight a step count of its own, which a kept state needs once only some of them move."""
-    if "steps" in state:
+    """Give each weight a step count of its own, which it needs once only some of them move."""
+    if "steps" in state and state["steps"].shape[1] != size:
         state["steps"] = state["steps"].expand(-1, size).contiguous()
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-from torch import nn
 
 from dfl_dist.local.capture import RandomStep
 from dfl_dist.local.chain import Unsuitable
@@ -19,11 +18,12 @@ LOW_RANK_GROUP_BYTES, BATCHED_GROUP_BYTES = 5 * 2**20, 12 * 2**20
 
 
 def _eager(work: Workload) -> Engine:
-    return StepEngine("eager", work, Step(work.network, work.samples, work.inputs, work.settings))
+    return StepEngine("eager", work, work.step())
 
 
 def _batched(work: Workload) -> Engine:
-    return StepEngine("batched", work, _batched_step(work), work.slots(BATCHED_GROUP_BYTES))
+    step = work.step(BatchedStep, work.separable_graph())
+    return StepEngine("batched", work, step, work.slots(BATCHED_GROUP_BYTES))
 
 
 def _fused(work: Workload) -> Engine:
@@ -36,27 +36,28 @@ def _channels_last(work: Workload) -> Engine:
 
 
 def _compiled(work: Workload) -> Engine:
-    if work.network.traits.draws_random:
-        raise Unsuitable("the model draws random numbers, and compiled code would draw other ones")
+    _require_known_loss(work)
+    step = _tuned_step(work)
     if work.network.device.type == "cuda":
         return CompiledEngine(work)
-    step = _tuned_step(work)
     step.objective = torch.compile(step.objective, dynamic=False)
     return ReplayEngine("compiled", work, step)
 
 
 def _cuda_graph(work: Workload) -> Engine:
-    network, on_gpu = work.network, work.network.device.type == "cuda"
-    if network.traits.draws_random and network.traits.ignores_padding and work.samples.lengths is not None:
-        raise Unsuitable("the model draws random numbers for batches of many lengths, and a graph has one")
-    if on_gpu and network.traits.draws_random:  # in eager's layout, since a mask is drawn in memory's order
-        return ReplayEngine("cuda-graph", work, RandomStep(network, work.samples, work.inputs, work.settings))
+    network, graph = work.network, work.graph()
+    if network.device.type != "cuda":
+        raise Unsuitable("it needs a GPU")
+    _require_known_loss(work)
+    if graph.draws_random:  # in eager's layout, since a mask is drawn in memory's order
+        return ReplayEngine("cuda-graph", work, work.step(RandomStep, graph))
     if not (network.traits.convolves or network.traits.unbatchable):
-        return ReplayEngine("cuda-graph", work, _batched_step(work), work.slots(BATCHED_GROUP_BYTES))
-    step = _tuned_step(work)
-    if on_gpu and any(isinstance(layer, nn.GroupNorm) for layer in network.module.modules()):
-        step.nhwc = False  # CUDA's GroupNorm returns NCHW, so NHWC would only add copies
-    return ReplayEngine("cuda-graph", work, step)
+        return ReplayEngine(
+            "cuda-graph", work, work.step(BatchedStep, graph), work.slots(BATCHED_GROUP_BYTES)
+        )
+    # CUDA's GroupNorm returns NCHW, so NHWC would only add copies.
+    nhwc = network.traits.convolves and all(call.meta["name"] != "group_norm" for call in graph.calls)
+    return ReplayEngine("cuda-graph", work, work.step(Step, graph.pooling_first(), nhwc))
 
 
 ENGINES: dict[str, Callable[[Workload], Engine]] = {
@@ -70,15 +71,15 @@ ENGINES: dict[str, Callable[[Workload], Engine]] = {
 }
 
 
-def _batched_step(work: Workload) -> Step:
-    if reason := work.network.traits.unbatchable:
-        raise Unsuitable(reason)
-    return BatchedStep(work.network, work.samples, work.inputs, work.settings)
-
-
 def _tuned_step(work: Workload) -> Step:
     """One client at a time, with images in NHWC and pooling before ReLU."""
-    traits = work.network.traits
-    if traits.draws_random:
-        raise Unsuitable(traits.unbatchable)
-    return Step(work.network.pooling_first(), work.samples, work.inputs, work.settings, nhwc=traits.convolves)
+    if work.graph().draws_random or work.graph(training=False).draws_random:
+        raise Unsuitable("the model draws random numbers, and this engine would draw other ones than eager")
+    return work.step(Step, work.graph().pooling_first(), work.network.traits.convolves)
+
+
+def _require_known_loss(work: Workload) -> None:
+    if not work.network.traits.has_separable_loss:
+        raise Unsuitable(
+            "the loss is not among the known ones, and a record of it might not hold for each batch"
+        )

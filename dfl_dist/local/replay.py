@@ -3,7 +3,6 @@
 On a GPU the record is a CUDA graph and each work space has a stream. On a CPU the same step is simply called.
 """
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -13,23 +12,22 @@ import torch
 from torch import Tensor
 
 from dfl_dist.data.batches import Batch
-from dfl_dist.local.capture import capture, require_replayable
+from dfl_dist.local.capture import capture
 from dfl_dist.local.chain import Unsuitable
 from dfl_dist.local.engine import StepEngine, Workload
 from dfl_dist.local.step import Step
 from dfl_dist.local.work_space import TrainingCall, WorkSpace
 from dfl_dist.randomness import seeded
 
-log = logging.getLogger(__name__)
 GPU_STREAMS = 4
 
 
 class RecordedSpace(WorkSpace):
-    """A work space with room for one batch, and the record of a step on both."""
+    """A work space that holds one batch, and the record of a step on both."""
 
     batch: Batch
     stream: Any
-    replay: Callable[[], None] | None = None  # None where the step is launched anew each time
+    replay: Callable[[], None]
 
 
 class ReplayEngine(StepEngine):
@@ -45,37 +43,28 @@ class ReplayEngine(StepEngine):
             # In torch 2.11 all graphs read their seed from one tensor, so those that draw must take turns.
             count = 1 if step.network.traits.draws_random else min(-(-len(self.counts) // slots), GPU_STREAMS)
             self._streams = [torch.cuda.Stream(self._device) for _ in range(count)]
-        self._has_recorded = self._has_warned = False
+
+    def objection(self, call: TrainingCall) -> str | None:
+        try:
+            with torch.no_grad():
+                if call.rows:
+                    self._spaces_for(call)
+        except Unsuitable as reason:
+            return f"the step with the algorithm's hooks cannot be a CUDA graph: {reason}"
+        return None
 
     def _new_spaces(self, call: TrainingCall) -> list[WorkSpace]:
-        spaces = [self.space_type(self.step.network, self.slots, call) for _ in self._streams]
         first, _ = next(self._schedule(call, [0]).steps())
+        spaces = [self.space_type(self.step.network, self.slots, call) for _ in self._streams]
         for space, stream in zip(spaces, self._streams, strict=True):
             space.batch, space.stream = first.clone(), stream
-        try:
-            for space in spaces if self._device.type == "cuda" else ():
-                self._record(space, call)
-        except Unsuitable as reason:
-            if not self._has_recorded:  # the fault is the model's, so another engine should train
-                raise
-            if not self._has_warned:
-                log.warning("the step cannot be a CUDA graph, so it is launched anew each time: %s", reason)
-            self._has_warned = True
-        self._has_recorded = True
+            space.replay = partial(self.step, space, space.batch)
+            if stream is not None:
+                # The first steps draw from the generators, from which an algorithm may be drawing too.
+                with self._on(stream), seeded(0), torch.random.fork_rng([self._device]):
+                    space.load(call, [0])
+                    space.replay = capture(space.replay, stream)
         return [*spaces]
-
-    def _record(self, space: RecordedSpace, call: TrainingCall) -> None:
-        step = partial(self.step, space, space.batch)
-
-        def first_loss() -> Tensor:
-            space.load(call, [0])
-            step()
-            return space.loss.clone()
-
-        # These steps seed the generators, from which an algorithm may be drawing.
-        with self._on(space.stream), seeded(0), torch.random.fork_rng([self._device]):
-            require_replayable(self.step.network, first_loss)
-            space.replay = capture(step, space.stream)
 
     def _on(self, stream: Any) -> Any:
         """Queue work on a work space's stream, after what the main stream has queued so far."""
@@ -101,8 +90,6 @@ class ReplayEngine(StepEngine):
         if self.step.network.traits.unbatchable and samples < batch.index.shape[1]:
             return super()._advance(space, batch, clients, samples)  # this model must not see padding
         space.batch.fill(batch)
-        if space.replay is None:
-            return self.step(space, space.batch)
         if space.seed is not None:
             torch.cuda.manual_seed(space.seed)
         space.replay()

@@ -6,7 +6,7 @@ Nothing here reads a tensor's value on the host, so a GPU can replay the step as
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ from torch import Tensor
 from dfl_dist.data.batches import Batch, DeviceSamples, InputScaler
 from dfl_dist.data.inputs import with_first
 from dfl_dist.errors import InputError
-from dfl_dist.local.batching import Functional
 from dfl_dist.local.network import Network, to_channels_last
-from dfl_dist.local.optimizers import OptimizerSettings
+from dfl_dist.local.optimizers import OptimizerSettings, count_each_weight
 from dfl_dist.local.work_space import WorkSpace
+from dfl_dist.models.graph import Graph
 from dfl_dist.randomness import seed_all
 from dfl_dist.tasks.losses import by_positions
 
@@ -37,7 +37,7 @@ class StepSettings(OptimizerSettings):
 class Step:
     """The local step of one client, whose weights the module holds as in a plain PyTorch loop.
 
-    Subclasses differentiate several clients at once.
+    With a graph it runs that, and not the module. Subclasses differentiate several clients at once.
     """
 
     def __init__(
@@ -46,10 +46,12 @@ class Step:
         samples: DeviceSamples,
         inputs: InputScaler,
         settings: StepSettings,
+        graph: Graph | None = None,
         nhwc: bool = False,
     ) -> None:
         self.network, self.samples, self.inputs = network, samples, inputs
         self.settings, self.nhwc = settings, nhwc
+        self.scores: Callable[..., Tensor] = network.running(graph) if graph else network.scores
         self.optimizer = settings.build_optimizer()
         self.objective: Callable[..., Tensor] = self._objective
 
@@ -98,9 +100,10 @@ class Step:
         weights = network.layout.split(y[0])
         network.hold(weights, buffers)
         with torch.enable_grad():
-            loss = self.objective(network.scores, x, labels, weight[0])
-            loss.backward()
-        network.take_gradients(network.layout.split(g[0]))
+            loss = self.objective(self.scores, x, labels, weight[0])
+            if loss.requires_grad:
+                loss.backward()
+        space.unused = network.take_gradients(network.layout.split(g[0]))
         if first:
             network.take_changes(weights, buffers)
         return loss.detach()
@@ -116,8 +119,10 @@ class Step:
     def descend(self, space: WorkSpace, y: Tensor, d: Tensor) -> None:
         """Add weight decay and an algorithm's terms to the gradient d, and move y by the optimizer."""
         optimizer, hooks = self.optimizer, space.hooks
+        unused = [self.network.layout.span(name) for name in space.unused]
+        decaying = _without(y, unused) if self.settings.weight_decay else y
         if optimizer.gradient_decay:
-            d.add_(y, alpha=optimizer.gradient_decay)
+            d.add_(decaying, alpha=optimizer.gradient_decay)
         if space.trained is not None:
             d.mul_(space.trained)
             before = space.scratch("before")[: len(y)].copy_(y)
@@ -136,7 +141,9 @@ class Step:
             d.add_(terms["correction"])
         if "anchor" in terms:
             d.addcmul_(y - terms["anchor"], space.pull)
-        d = optimizer.update(d, space.optimizer_state(optimizer, len(y)), y)
+        # An algorithm's term is a gradient too, also for a weight that the loss has given none.
+        has_term = hooks.gradient or "correction" in terms or "anchor" in terms
+        d = self._direction(space, d, decaying, [] if has_term else unused)
         if "step_scale" in terms:  # not in place, since d may be the optimizer's state
             d = torch.mul(d, terms["step_scale"], out=space.scratch("gradient")[: len(y)])
         if hooks.update and space.trained is not None:
@@ -155,6 +162,18 @@ class Step:
         if space.trained is not None:
             torch.where(space.trained, y, before, out=y)
 
+    def _direction(self, space: WorkSpace, d: Tensor, y: Tensor, skipped: list[slice]) -> Tensor:
+        """As in torch.optim, a weight without a gradient neither moves nor has its state changed."""
+        state = space.optimizer_state(self.optimizer)
+        if skipped:
+            count_each_weight(state, d.shape[1])
+        state = {name: rows[: len(d)] for name, rows in state.items()}
+        before = [(rows[:, span], rows[:, span].clone()) for rows in state.values() for span in skipped]
+        d = _without(self.optimizer.update(d, state, y), skipped)
+        for place, values in before:
+            place.copy_(values)
+        return d
+
 
 class BatchedStep(Step):
     """The local step of several clients in one call, through vmap."""
@@ -162,20 +181,29 @@ class BatchedStep(Step):
     def differentiate(
         self, space: WorkSpace, y: Tensor, g: Tensor, x: Tensor, labels: Tensor, weight: Tensor, first: bool
     ) -> Tensor:
-        layout, model = self.network.layout, self._functional
+        layout = self.network.layout
         leaves = {name: part.detach().requires_grad_() for name, part in layout.split(y).items()}
         with torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*performance drop")  # vmap loops over that one operation
-            losses = torch.vmap(lambda weights, *data: self.objective(partial(model, weights), *data))(
-                leaves, x.unflatten(0, weight.shape), labels.unflatten(0, weight.shape), weight
-            )
-            gradients = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
-        torch._foreach_copy_(list(layout.split(g).values()), [part.to_dense() for part in gradients])
+            losses = torch.vmap(
+                lambda weights, *data: self.objective(partial(self.scores, weights=weights), *data)
+            )(leaves, x.unflatten(0, weight.shape), labels.unflatten(0, weight.shape), weight)
+            found = torch.autograd.grad(losses.sum(), list(leaves.values()), allow_unused=True)
+        gradients = dict(zip(leaves, found, strict=True))
+        space.unused = [name for name, part in gradients.items() if part is None]
+        parts = [
+            torch.zeros_like(leaves[n]) if part is None else part.to_dense() for n, part in gradients.items()
+        ]
+        torch._foreach_copy_(list(layout.split(g).values()), parts)
         return losses.detach()
 
-    @cached_property
-    def _functional(self) -> Functional:
-        return Functional(self.network.module)
+
+def _without(rows: Tensor, spans: list[slice]) -> Tensor:
+    """The rows with zeros in some spans, which takes a copy unless there are none."""
+    rows = rows.clone() if spans else rows
+    for span in spans:
+        rows[:, span].zero_()
+    return rows
 
 
 def _norm(rows: Tensor) -> Tensor:

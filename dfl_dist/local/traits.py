@@ -1,102 +1,134 @@
-"""What a model does besides mapping samples to outputs, found by trying it. Engines rely on the answers."""
+"""What is known of a model: how it is federated, and which engines may train it.
+
+A fast path follows only from a graph of known operations, or from a declaration. The model is also called
+on a few samples, but only to refuse one whose clients could not be kept apart.
+"""
 
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dfl_dist.data.padding import has_positions, mask_of
 from dfl_dist.errors import InputError, brief, some
-from dfl_dist.local.batching import follows_batch_size, why_vmap_differs
-from dfl_dist.local.trimming import ignores_padding
-from dfl_dist.models.calling import enter_training, try_scores
-from dfl_dist.models.copying import NEVER_WRITTEN, copy_module, plain_attributes, tensors_of
-from dfl_dist.models.tracing import Calls
-from dfl_dist.randomness import generator_states, seeded
-from dfl_dist.tasks.losses import Loss
+from dfl_dist.models.calling import try_scores
+from dfl_dist.models.copying import NEVER_WRITTEN, copy_module, tensors_of
+from dfl_dist.models.graph import Graph, Unknown, trace
+from dfl_dist.models.operations import CONVOLUTIONS
+from dfl_dist.models.plainness import attributes_of, ignores_padding, is_of_libraries
+from dfl_dist.randomness import seeded
+from dfl_dist.tasks.losses import Loss, is_separable
+from dfl_dist.tasks.outputs import backward_nodes
 
 log = logging.getLogger(__name__)
 
 PROBE_SAMPLES = 6
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+TRACED_SAMPLES = 2
 
 
 @dataclass(frozen=True)
 class Traits:
-    """The properties of a model that decide how it is federated, and which engines can train it."""
+    """The properties of a model and its loss that decide how it is federated, and which engines can train it."""
 
+    graphs: tuple[Graph, Graph] | str  # of training and of evaluation, or why there are none
+    has_separable_loss: bool  # each sample's loss is known to depend on that sample alone
     in_eval_mode: frozenset[str]  # the parts that stay in eval mode
     own_buffers: tuple[str, ...]  # the tensors, besides its weights, that each client holds for itself
     changes_buffers: bool  # whether training's changes to them are kept
-    draws_random: bool
-    has_hooks: bool
-    unbatchable: str | None  # why samples of several clients, or padding, must not share a call
-    may_be_chain: bool  # nothing but vmap objects, which a chain of layers does not need
-    convolves: bool
     multiplications: int  # in one sample's forward pass, roughly
     activations: int  # values that its layers put out for one sample
-    ignores_padding: bool = False  # whether a batch may be cut to its longest sequence
+    score_axes: int  # of a batch's scores
+    has_unused_weights: bool  # in the first call
+    ignores_padding: bool  # whether a batch may be cut to its longest sequence
+
+    @property
+    def draws_random(self) -> bool:
+        """Whether a step may draw random numbers, so that it must be seeded."""
+        if isinstance(self.graphs, str) or not self.has_separable_loss:
+            return True
+        return any(graph.draws_random for graph in self.graphs)
+
+    @property
+    def unbatchable(self) -> str | None:
+        """Why samples of several clients, or padding, must not share a call."""
+        if isinstance(self.graphs, str):
+            return self.graphs
+        reason = self.graphs[0].unbatchable or self.graphs[1].unbatchable
+        if not (reason or self.has_separable_loss):
+            return "the loss is not known to take each sample by itself"
+        return reason
+
+    @property
+    def convolves(self) -> bool:
+        calls = [] if isinstance(self.graphs, str) else self.graphs[0].calls
+        return any(call.meta["name"] in CONVOLUTIONS for call in calls)
 
 
-def probe(
+def examine(
     module: nn.Module,
     loss: Loss,
     batch: tuple[Tensor, Tensor],
-    sizes: set[int],
-    in_eval_mode: frozenset[str] = frozenset(),
-    original: nn.Module | None = None,
+    in_eval_mode: frozenset[str],
+    original: nn.Module,
 ) -> Traits:
-    """Try a copy of the module on a few real samples, and refuse a model that cannot be federated.
-
-    The module is in the modes of training. `sizes` are those of the run's smallest and largest batch, and
-    `original` is the caller's module, of which this is a copy.
-    """
-    originals, module = [module, module if original is None else original], with_perturbed_weights(module)
-    (x, labels), trial = batch, copy_module(module)
-    has_hooks = _has_hooks(trial)
-    versions = [weight._version for weight in trial.parameters()]
+    """Refuses a model that cannot be federated. The module is in the modes of training, and a copy of `original`."""
+    (x, labels), mask = batch, mask_of(batch[0])
+    # A loss that may count positions must see them all.
+    trims = mask is not None and (is_separable(loss) or not has_positions(labels, mask.shape[1]))
+    trims = trims and ignores_padding(module)
+    graphs = "the model takes batches of many lengths" if trims else _graphs(module, x[:TRACED_SAMPLES])
+    originals, module = [module, original], _with_perturbed_weights(module)
+    trial = copy_module(module)
     with seeded(0), _counting(trial) as counts:
-        before = generator_states()
-        with Calls() as calls:
-            scores = try_scores(trial, x)
+        scores = try_scores(trial, x)
         losses = try_loss(loss, scores, labels)
-        draws_random = before != generator_states()
     _check_parameters(trial, [module, *originals], losses)
     _try_backward(losses)
+    has_unused_weights = losses.requires_grad and any(
+        w.requires_grad and w.grad is None for w in trial.parameters()
+    )
     changed = _changed_tensors(trial, module)
-    touches_weights = versions != [weight._version for weight in trial.parameters()]
-    remembered, repeats = _try_again(trial, module, x, scores)
-    reasons = {
-        "the model draws random numbers": draws_random or not repeats,
-        "the model keeps statistics of its batches": changed,
-        "the model has hooks, which only torch can call": has_hooks or "register_hook" in calls.names,
-        "the model changes its own weights": touches_weights or "data" in calls.names,
-        "the model changes its own attributes when it is called": remembered,
-    }
-    reason = next((reason for reason, holds in reasons.items() if holds), None)
-    enter_training(trial, in_eval_mode)
-    if not reason and follows_batch_size(trial, x, sizes):
-        reason = "what the model does depends on the size of its batch"
-    unbatchable = reason or why_vmap_differs(trial, loss, x, labels, losses.detach())
+    if has_users_code := not is_of_libraries(module):
+        _refuse_hidden_state(trial, module, x, scores)
+    own_buffers = _own_buffers(module, changed, has_users_code and isinstance(graphs, str), in_eval_mode)
     return Traits(
+        graphs,
+        is_separable(loss),
         in_eval_mode,
-        own_buffers=_own_buffers(module, changed, in_eval_mode),
-        changes_buffers=bool(changed),
-        draws_random=draws_random or not repeats,
-        has_hooks=has_hooks,
-        unbatchable=unbatchable,
-        may_be_chain=not reason,
-        convolves=any(isinstance(layer, nn.modules.conv._ConvNd) for layer in module.modules()),
+        own_buffers,
+        changes_buffers=bool(own_buffers),
         multiplications=max(counts[0] // len(x), sum(p.numel() for p in module.parameters())),
         activations=max(counts[1] // len(x), x[0].numel()),
-        ignores_padding=not changed and ignores_padding(module, loss, x, labels),
+        score_axes=scores.dim(),
+        has_unused_weights=has_unused_weights,
+        ignores_padding=trims and not changed,
     )
 
 
-def with_perturbed_weights(module: nn.Module) -> nn.Module:
+def traits_of_rest(whole: Traits, graphs: tuple[Graph, Graph]) -> Traits:
+    """The traits of what follows a frozen first part."""
+    multiplications = activations = 0
+    for call in graphs[0].calls:
+        outputs = torch.Size(call.meta.get("shape", ())[1:]).numel()
+        shapes = [node.meta["shape"] for node in call.all_input_nodes if "tensor" in node.meta]
+        multiplications += outputs * (torch.Size(shapes[0][1:]).numel() if shapes else 1)
+        activations += outputs
+    return replace(
+        whole, graphs=graphs, multiplications=multiplications, activations=activations, ignores_padding=False
+    )
+
+
+def _graphs(module: nn.Module, x: Tensor) -> tuple[Graph, Graph] | str:
+    try:  # on a copy, whose attributes the call may change
+        return trace(copy_module(module, {id(tensor): tensor for tensor in tensors_of(module).values()}), x)
+    except Unknown as reason:
+        return str(reason)
+
+
+def _with_perturbed_weights(module: nn.Module) -> nn.Module:
     """A copy with slightly other weights. First ones hide much, where they are zero or equal to a teacher's."""
     trial = copy_module(module)
     with seeded(0), torch.no_grad():
@@ -118,25 +150,21 @@ def try_loss(loss: Loss, scores: Tensor, labels: Tensor) -> Tensor:
     except Exception as error:
         raise InputError(
             f"loss fails on the model's outputs of shape {tuple(scores.shape)}, for the targets "
-            f"{some(labels.unique().tolist())} ({brief(error)}). The model needs one output for each class or target."
+            f"{some(labels.unique().tolist())} ({brief(error)}). Make the outputs and the loss fit each other."
         ) from error
-    if not losses.requires_grad:
+    if not scores.requires_grad or (losses.any() and not losses.requires_grad):  # a batch may have no term
         raise InputError("loss has no gradient: it does not depend on a trainable parameter of the model.")
     return losses
 
 
 def _try_backward(losses: Tensor) -> None:
     try:
-        losses.mean().backward()
+        if losses.requires_grad:
+            losses.mean().backward()
     except Exception as error:
         raise InputError(
             f"model: its backward pass fails ({brief(error)}), as it would in a plain loop."
         ) from error
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    on_weights = (w._backward_hooks or w._post_accumulate_grad_hooks for w in module.parameters())
-    return any(on_weights) or any(getattr(part, kind) for part in module.modules() for kind in _HOOKS)
 
 
 @contextmanager
@@ -169,7 +197,8 @@ def _check_parameters(trial: nn.Module, originals: list[nn.Module], losses: Tens
         raise InputError(f"model: it makes {min(new)} in forward. Make it in __init__, or use a lazy layer.")
     own = set(map(id, trial.parameters()))
     foreign = {id(weight): name for each in originals for name, weight in each.named_parameters()}
-    strays = [leaf for leaf in _leaves(losses) if isinstance(leaf, nn.Parameter) and id(leaf) not in own]
+    leaves = (getattr(node, "variable", None) for node in backward_nodes(losses))
+    strays = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in own]
     if names := [foreign[id(leaf)] for leaf in strays if id(leaf) in foreign]:
         raise InputError(
             f"model: {names[0]} is reached from outside the module, as by a global name, so the clients cannot "
@@ -181,16 +210,6 @@ def _check_parameters(trial: nn.Module, originals: list[nn.Module], losses: Tens
             "trained nor stored. Keep layers in an nn.ModuleList, and make them in __init__",
             tuple(strays[0].shape),
         )
-
-
-def _leaves(losses: Tensor) -> Iterator[Tensor]:
-    seen, waiting = set(), [losses.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(following for following, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable
 
 
 def _changed_tensors(trial: nn.Module, module: nn.Module) -> set[str]:
@@ -214,20 +233,18 @@ def _changed_tensors(trial: nn.Module, module: nn.Module) -> set[str]:
 
 
 def _own_buffers(
-    module: nn.Module, changed: Collection[str], in_eval_mode: Collection[str]
+    module: nn.Module, changed: Collection[str], may_change: bool, in_eval_mode: Collection[str]
 ) -> tuple[str, ...]:
-    """Where some change, the others may do so later. One with infinities is a mask, which has no average."""
-    buffers = dict(module.named_buffers()) if changed else {}
+    """Unknown code may change a buffer at any time. One with infinities is a mask, which has no average."""
+    stored = module.state_dict(keep_vars=True) if may_change else {}
+    buffers = {name: b for name, b in module.named_buffers() if changed or name in stored}
     others = {name for name, b in buffers.items() if not b.is_sparse and b.isfinite().all()}
     others = {name for name in others if name.rpartition(".")[0] not in in_eval_mode}
     return tuple(name for name in tensors_of(module) if name in changed or name in others)
 
 
-def _try_again(trial: nn.Module, module: nn.Module, x: Tensor, scores: Tensor) -> tuple[bool, bool]:
-    """Give the trial its first tensors back, and see whether it then computes as a model that was never called.
-
-    Returns whether it keeps a count in Python, and whether its scores are the same.
-    """
+def _refuse_hidden_state(trial: nn.Module, module: nn.Module, x: Tensor, scores: Tensor) -> None:
+    """Give the trial its first tensors back, and see whether it then computes as a model that was never called."""
 
     def from_start(model: nn.Module, training: bool) -> Tensor:
         for name, tensor in tensors_of(model).items():
@@ -235,8 +252,8 @@ def _try_again(trial: nn.Module, module: nn.Module, x: Tensor, scores: Tensor) -
         with seeded(0), torch.set_grad_enabled(training):
             return try_scores(model if training else model.eval(), x)
 
-    first, before, between = tensors_of(module), marked_attributes(module), marked_attributes(trial)
-    again, after = from_start(trial, training=True), marked_attributes(trial)
+    first, before, between = tensors_of(module), attributes_of(module), attributes_of(trial)
+    again, after = from_start(trial, training=True), attributes_of(trial)
     pairs = (again, scores), (from_start(trial, False), from_start(copy_module(module), False))
     repeats = all(torch.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True) for pair in pairs)
     remedy = (
@@ -251,28 +268,7 @@ def _try_again(trial: nn.Module, module: nn.Module, x: Tensor, scores: Tensor) -
             "the model gives other outputs for the same inputs and seed, so the result depends on the ranks and "
             "on resuming. Keep its state in buffers, and draw from the global generator of torch or NumPy"
         )
-    counters = [name for name in moved if isinstance(after[name], int | float)]
-    if counters:
+    if counters := [name for name in moved if isinstance(after[name], int | float)]:
         log.warning(
             "the model counts its calls in %s. If its outputs depend on that: %s", counters[0], remedy
         )
-    return bool(counters), repeats
-
-
-def marked_attributes(module: nn.Module) -> dict[str, object]:
-    """Each part's plain attributes: numbers by their value, and anything else by what tells a change."""
-
-    def mark(value: object) -> object:
-        if isinstance(value, Tensor):
-            return id(value), value._version
-        if isinstance(value, np.ndarray):
-            return value.tobytes()
-        if isinstance(value, list | tuple | dict):
-            return tuple(map(mark, value.values() if isinstance(value, dict) else value))
-        return value if isinstance(value, int | float) and value == value else None
-
-    parts = module.named_modules()
-    found = {
-        f"{at}.{name}": mark(value) for at, part in parts for name, value in plain_attributes(part).items()
-    }
-    return {f"self.{name.removeprefix('.')}": value for name, value in found.items()}

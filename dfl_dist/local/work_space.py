@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dfl_dist.local.network import Buffers, Network
-from dfl_dist.local.optimizers import Optimizer, OptimizerState
+from dfl_dist.local.optimizers import Optimizer, OptimizerState, count_each_weight
 from dfl_dist.local.schedule import Sampling
 
 Carried = Mapping[str, Tensor]
@@ -31,13 +31,13 @@ class Hooks:
         return [name for name, value in vars(self).items() if callable(value)]
 
     def trained(self, network: Network) -> Tensor | None:
-        """Marks the parameters that may move, unless all do."""
+        """True for the parameters that may move, unless all do."""
         if self.only is None:
             return None
-        marks = torch.zeros_like(network.initial, dtype=torch.bool)
+        may_move = torch.zeros_like(network.initial, dtype=torch.bool)
         for name in self.only:
-            network.layout.split(marks)[name].fill_(True)
-        return marks
+            may_move[network.layout.span(name)].fill_(True)
+        return may_move
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class WorkSpace:
         self.carried = [{name: rows[slot] for name, rows in self.carry.items()} for slot in range(slots)]
         self.changed: set[str] = set()  # names in `carry` that a hook has written to
         self.seed: int | None = None  # of the current step, for a model that draws random numbers
+        self.unused: list[str] = []  # the weights to which the current step's loss has given no gradient
         self.trained = call.hooks.trained(network)
         self._scratch: dict[str, Tensor] = {}
         self._state = {
@@ -100,10 +101,10 @@ class WorkSpace:
             self._scratch[name] = self.y.new_zeros(self._shape)
         return self._scratch[name]
 
-    def optimizer_state(self, optimizer: Optimizer, clients: int) -> OptimizerState:
-        """The state of the first clients. Unless the call has brought one, it is made on first use."""
+    def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
+        """Unless the call has brought a state, it is made on first use."""
         self._state = self._state or optimizer.init(self.y)
-        return {name: rows[:clients] for name, rows in self._state.items()}
+        return self._state
 
     def load(self, call: TrainingCall, members: Sequence[int]) -> None:
         self.lr.fill_(call.lr)
@@ -130,6 +131,8 @@ class WorkSpace:
         call.results[member].copy_(self.y[slot])
         if "direction_sum" in call.terms:
             call.terms["direction_sum"][member].copy_(self.terms["direction_sum"][slot])
+        if "steps" in call.optimizer_state and self._state["steps"].shape[1] > 1:
+            count_each_weight(call.optimizer_state, self._shape[1])
         for name, kept in call.optimizer_state.items():
             old, new = kept[call.rows[member]], self._state[name][slot]
             # A parameter that has not moved keeps the state that it had.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dfl_dist.errors import InputError, brief
-from dfl_dist.models.calling import enter_training, scores_come_later, try_scores
+from dfl_dist.models.calling import enter_training, try_scores
 from dfl_dist.models.copying import alias_of, copy_module, reachable, tensors_of
 from dfl_dist.models.frozen import compute_in_bf16, frozen_matrices, share_frozen
 from dfl_dist.randomness import seeded
@@ -63,7 +63,7 @@ def adopt(
     share_frozen(module, x)
 
 
-def settle_buffers(module: nn.Module, in_eval_mode: Collection[str], x: Tensor, classes: int) -> Tensor:
+def settle_buffers(module: nn.Module, in_eval_mode: Collection[str], x: Tensor) -> Tensor:
     """Keep what one call gives to buffers that have no shape or no finite value yet. Returns that call's scores."""
     trial, before = enter_training(_copy(module), in_eval_mode), dict(module.named_buffers())
     with seeded(0):
@@ -76,12 +76,6 @@ def settle_buffers(module: nn.Module, in_eval_mode: Collection[str], x: Tensor, 
             layers[owner].register_buffer(attribute, buffer.detach(), persistent)
         elif old.shape != buffer.shape or not (old.is_sparse or old.isfinite().all()):
             old.data = buffer.detach()
-    with seeded(0):
-        if scores.shape[1:] != (classes,) and scores_come_later(trial, x, classes):
-            log.warning(
-                "the first item of the model's tuple is taken as its scores, but only a later one has a column for "
-                "each class. Put the scores first"
-            )
     return scores.detach()
 
 

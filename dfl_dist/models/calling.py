@@ -31,10 +31,16 @@ def scores_of(outputs: Any) -> Any:
     return outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
 
 
+def with_sample_axis(scores: Any, samples: int, axes: int = 1) -> Any:
+    """Puts back the axis that `squeeze()` takes from a batch of one. `axes` is the number that other batches have."""
+    is_squeezed = samples == 1 and isinstance(scores, Tensor) and (scores.dim() < axes or len(scores) != 1)
+    return scores[None] if is_squeezed else scores
+
+
 def try_scores(module: nn.Module, x: Inputs) -> Tensor:
     """The scores of one batch, with every way to fail explained."""
     try:
-        scores = scores_of(call_model(module, x.clone()))
+        scores = with_sample_axis(scores_of(call_model(module, x.clone())), len(x))
     except Exception as error:
         if isinstance(x, Bundle):
             fault = f"be called with {_described(x)}"

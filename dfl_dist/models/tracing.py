@@ -16,7 +16,7 @@ from dfl_dist.models.calling import call_model
 from dfl_dist.models.copying import copy_module, tensors_of
 from dfl_dist.randomness import seeded
 
-READS_VALUES = {"item", "tolist", "numpy", "array", "float", "int", "index"}
+_READS_VALUES = {"item", "tolist", "numpy", "array", "float", "int", "index"}
 _PLAIN_ARGUMENTS = (int, float, str, slice, torch.dtype)
 
 
@@ -38,18 +38,6 @@ class ModelWatcher(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         with self._stance:
             super().__exit__(*error)
-
-
-class Calls(ModelWatcher):
-    """Collects the names of the torch functions that are called under it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.append(name_of(function))
-        return function(*args, **kwargs or {})
 
 
 def forward_checksum(module: nn.Module, x: Tensor) -> str:
@@ -107,6 +95,6 @@ class _Computation(ModelWatcher):
             self.add(name, (args, kwargs))
             for place, tensor in enumerate(tensors):
                 self.name(tensor, (len(self.steps), place))
-        elif name in READS_VALUES:
+        elif name in _READS_VALUES:
             self._has_read_values = True
         return result

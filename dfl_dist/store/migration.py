@@ -77,6 +77,10 @@ _PERSONAL_METRICS = (
     "from now on, each client's personal metrics are measured on its own share of the test set. "
     "Those of earlier rounds were estimated from its classes"
 )
+_BY_THE_MODEL = {
+    "unused weights": "the run has decayed weights that got no gradient. From now on it leaves them alone",
+    "a last sigmoid": "the run has read its model's probabilities as logits. From now on it reads them rightly",
+}
 
 
 def summary(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, Any]:
@@ -231,6 +235,7 @@ def _identity(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, 
             "adapted_layers": _adapted_layers(stored, out) if keys["finetune"] != "all" else [],
         }
         | ({} if _was_language_model(stored) else _base(stored))
+        | {"on_resuming_with": _BY_THE_MODEL}
         | _changes(stored, keys, out)
     )
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dfl_dist.errors import InputError
+from dfl_dist.tasks.losses import Loss, OnProbabilities, has_positions
 
 # The columns that every task's outcomes begin with. A task's own follow.
 LOSS, SOUND, OWN = 0, 1, 2
@@ -24,15 +25,32 @@ class Task:
     classes: list[str]  # the names of the classes, labels, targets or tokens
     labels: list[int] | None = None  # the number that the model has for each class, if not its rank
     scale: list[list[float]] | None = None  # the mean and the deviation that standardise each target
+    gives_probabilities: bool = False  # in evaluation, and not logits
+    trains_on_probabilities: bool = False  # the model ends in a sigmoid in training too
+    loss_only: bool = False  # only the user's loss can read the model's outputs
 
     name: ClassVar[str]
-    headline: ClassVar[str]  # the metric that a run is judged by
-    loss: ClassVar["staticmethod[[Tensor, Tensor], Tensor]"]  # of each sample
+    _own_metrics: ClassVar[tuple[str, ...]]  # the headline first
+    _own_loss: ClassVar["staticmethod[[Tensor, Tensor], Tensor]"]
 
     @property
     def metrics(self) -> tuple[str, ...]:
         """The names that `measure` takes."""
-        raise NotImplementedError
+        return ("loss",) if self.loss_only else self._own_metrics
+
+    @property
+    def headline(self) -> str:
+        """The metric that a run is judged by."""
+        return self.metrics[0]
+
+    @property
+    def loss(self) -> Loss:
+        """The task's own loss of each sample."""
+        return self.on_outputs(self._own_loss)
+
+    def on_outputs(self, of_logits: Loss) -> Loss:
+        """A built-in loss, as a function of this model's outputs."""
+        return OnProbabilities(of_logits) if self.trains_on_probabilities else of_logits
 
     def encode(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         """A data set's targets as the loss sees them."""
@@ -42,25 +60,35 @@ class Task:
         """A class for each of a data set's samples, by which a partition makes clients differ."""
         raise NotImplementedError
 
-    def check(self, scores: Tensor, y: Tensor, own_loss: bool) -> None:
-        """Refuse a model whose scores for a batch do not fit its targets. A user's loss may read further ones."""
+    def fits(self, scores: Tensor, y: Tensor, own_loss: bool) -> bool:
+        """Whether the metrics can read a batch's scores. A user's loss may read further columns."""
         width, wanted = scores[0].numel(), len(self.classes)
-        if scores.dim() > 2 or width < wanted or (width > wanted and not own_loss):
+        return scores.dim() <= 2 and (width == wanted or (width > wanted and own_loss))
+
+    def check(self, scores: Tensor, y: Tensor, own_loss: bool) -> None:
+        """Refuse a model whose scores a built-in loss cannot take. A user's loss may take any."""
+        if not (own_loss or self.fits(scores, y, own_loss)):
+            shape = (*y.shape, len(self.classes)) if has_positions(y) else (len(y), len(self.classes))
             raise InputError(
-                f"model must return a tensor of shape ({len(y)}, {wanted}) here, with an output for each of "
-                f"the data's targets, but gave {tuple(scores.shape)}."
+                f"model must return a tensor of shape {shape} here, with a score for each "
+                f"{'position and class' if has_positions(y) else 'class or target'}, but gave "
+                f"{tuple(scores.shape)}. Other outputs need a loss of your own."
             )
 
     def outcomes(self, scores: Tensor, y: Tensor, losses: Tensor) -> Tensor:
         """A row of float64 for each sample: its loss, whether its scores are finite, and the task's own columns."""
-        return torch.column_stack([part.double() for part in (losses, *self._outcomes(scores, y))])
+        is_finite = scores.reshape(len(scores), -1).amax(1).isfinite() if self.loss_only else None
+        columns = self._outcomes(scores, y) if is_finite is None else (is_finite,)
+        return torch.column_stack([part.double() for part in (losses, *columns)])
 
     def measure(self, metric: str, outcomes: np.ndarray) -> float:
         """A metric over the samples with these outcomes. It is NaN where it is undefined."""
         if not len(outcomes):
             return np.nan
         with np.errstate(all="ignore"):
-            return float(getattr(self, f"_{metric}")(outcomes))
+            return float(
+                outcomes[:, LOSS].mean() if self.loss_only else getattr(self, f"_{metric}")(outcomes)
+            )
 
     def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         raise NotImplementedError

@@ -7,22 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dfl_dist.errors import InputError
 from dfl_dist.tasks.base import OWN, Task
-from dfl_dist.tasks.losses import binary_cross_entropy, cross_entropy
+from dfl_dist.tasks.losses import binary_cross_entropy, cross_entropy, for_each_class
 
 TRUTH, ANSWER, _SCORE = OWN, OWN + 1, OWN + 2
 
 
 @dataclass(frozen=True)
 class Classification(Task):
-    """One class for each sample. Of two classes, the second is the positive one."""
+    """One class for each sample."""
 
-    name, headline, loss = "classification", "accuracy", staticmethod(cross_entropy)
+    positive: int | None = 1  # of two classes. With None, F1 and AUPRC are means over both
+
+    name, _own_metrics, _own_loss = "classification", ("accuracy", "loss", "f1"), staticmethod(cross_entropy)
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return ("accuracy", "loss", "f1", *("auroc", "auprc") * (len(self.classes) == 2))
+        is_ranked = len(self.classes) == 2 and not self.loss_only
+        return (*super().metrics, "auroc", "auprc") if is_ranked else super().metrics
 
     @property
     def numbers(self) -> Tensor:
@@ -35,12 +37,10 @@ class Classification(Task):
     def strata(self, y: Tensor) -> np.ndarray:
         return y.numpy()
 
-    def check(self, scores: Tensor, y: Tensor, own_loss: bool) -> None:
-        if scores.dim() != 2:
-            raise InputError(
-                f"model must return a tensor of shape ({len(y)}, {len(self.classes)}) here, with a score for "
-                f"each class, but gave {tuple(scores.shape)}."
-            )
+    def fits(self, scores: Tensor, y: Tensor, own_loss: bool) -> bool:
+        """A built-in loss needs an output for each label, which `require_outputs` sees to."""
+        width, classes = scores[0].numel(), len(self.classes)
+        return scores.dim() <= 2 and (not own_loss or width >= classes or (width, classes) == (1, 2))
 
     def ranks(self, numbers: Tensor) -> Tensor:
         """The class of each label's number, or -1 for a number that no class has."""
@@ -50,26 +50,32 @@ class Classification(Task):
         places = torch.searchsorted(known, numbers.contiguous()).clamp_(max=len(known) - 1)
         return torch.where(known[places] == numbers, places, -1)
 
-    @staticmethod
-    def probabilities(scores: Tensor) -> Tensor:
-        """A column for each output, in float64. A single output is read as the logit of class 1."""
+    def logits(self, scores: Tensor) -> Tensor:
+        """A column for each output, in float64. A single output stands for class 1 against class 0."""
         scores = scores.double()
-        return (scores if scores.shape[1] > 1 else torch.cat([torch.zeros_like(scores), scores], 1)).softmax(
-            1
-        )
+        if self.gives_probabilities:
+            scores = scores.logit() if scores[0].numel() == 1 else scores.log()
+        return for_each_class(scores)
 
-    @staticmethod
-    def answers(scores: Tensor) -> Tensor:
-        """The number of the output that wins."""
-        return scores.argmax(dim=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).long()
+    def probabilities(self, scores: Tensor) -> Tensor:
+        return self.logits(scores).clamp(max=torch.finfo(torch.float64).max).softmax(1)
+
+    def answers(self, scores: Tensor) -> Tensor:
+        """The number of the output that wins, or -1 where the scores are not finite."""
+        rows = scores.reshape(len(scores), -1)
+        answers = rows.argmax(1) if rows.shape[1] > 1 else self.logits(rows).argmax(1)
+        return torch.where(rows.amax(1).isfinite(), answers, -1)  # minus infinity may rule some classes out
 
     def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        sound = scores.amax(dim=1).isfinite()  # minus infinity may rule some classes out
-        outcomes = sound, self.ranks(y), torch.where(sound, self.ranks(self.answers(scores)), -1)
+        answers = self.answers(scores)
+        outcomes = answers >= 0, self.ranks(y), torch.where(answers >= 0, self.ranks(answers), -1)
         if len(self.classes) != 2:
             return outcomes
-        shares = self.probabilities(scores)
-        return *outcomes, shares[:, int(self.numbers[1].clamp(0, shares.shape[1] - 1))]
+        # The log-odds of the second class. Its probability would round to 1, and so tie.
+        logits = self.logits(scores)
+        second = int(self.numbers[1].clamp(0, logits.shape[1] - 1))
+        others = torch.cat([logits[:, :second], logits[:, second + 1 :]], dim=1)
+        return *outcomes, logits[:, second] - others.logsumexp(1)
 
     def recalls(self, outcomes: np.ndarray) -> np.ndarray:
         """The accuracy on each class's samples, or NaN for a class that has none."""
@@ -90,24 +96,25 @@ class Classification(Task):
         """The positive class's, or else the mean over the classes that are true or answered."""
         right, true, answered = self._counts(outcomes)
         scores = 2 * right / (true + answered)
-        return scores[1] if len(scores) == 2 else defined_mean(scores)
+        return (
+            scores[self.positive] if len(scores) == 2 and self.positive is not None else defined_mean(scores)
+        )
 
     def _auroc(self, outcomes: np.ndarray) -> float:
         return _ranking("roc_auc_score")(outcomes[:, TRUTH], outcomes[:, _SCORE])
 
     def _auprc(self, outcomes: np.ndarray) -> float:
-        return _ranking("average_precision_score")(outcomes[:, TRUTH], outcomes[:, _SCORE])
+        precision, truth, odds = _ranking("average_precision_score"), outcomes[:, TRUTH], outcomes[:, _SCORE]
+        of_each = precision(1 - truth, -odds), precision(truth, odds)
+        return sum(of_each) / 2 if self.positive is None else of_each[self.positive]
 
 
 @dataclass(frozen=True)
 class Multilabel(Task):
     """Any number of labels for each sample, with one logit for each label. Metrics are means over the labels."""
 
-    name, headline, loss = "multilabel", "auroc", staticmethod(binary_cross_entropy)
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return "auroc", "loss", "f1", "auprc"
+    name, _own_loss = "multilabel", staticmethod(binary_cross_entropy)
+    _own_metrics = "auroc", "loss", "f1", "auprc"
 
     def encode(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         return y.to(dtype)
@@ -117,19 +124,23 @@ class Multilabel(Task):
         has = y.numpy() > 0
         return np.where(has.any(1), np.where(has, has.sum(0), len(has) + 1).argmin(1), has.shape[1])
 
+    def logits(self, scores: Tensor) -> Tensor:
+        scores = scores.reshape(len(scores), -1)[:, : len(self.classes)].double()
+        return scores.logit() if self.gives_probabilities else scores
+
     def probabilities(self, scores: Tensor) -> Tensor:
-        return scores.reshape(len(scores), -1)[:, : len(self.classes)].double().sigmoid()
+        return self.logits(scores).sigmoid()
 
     def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        shares = self.probabilities(scores)
-        return ~shares.isnan().any(dim=1), y, shares
+        logits = self.logits(scores)
+        return ~logits.isnan().any(dim=1), y, logits
 
     def _over_labels(self, measure: Callable[[np.ndarray, np.ndarray], float], outcomes: np.ndarray) -> float:
-        truths, shares = np.split(outcomes[:, OWN:].T, 2)
-        return np.nan if np.isnan(shares).any() else defined_mean(list(map(measure, truths, shares)))
+        truths, logits = np.split(outcomes[:, OWN:].T, 2)
+        return np.nan if np.isnan(logits).any() else defined_mean(list(map(measure, truths, logits)))
 
     def _f1(self, outcomes: np.ndarray) -> float:
-        return self._over_labels(lambda y, p: 2 * y[p > 0.5].sum() / (y.sum() + (p > 0.5).sum()), outcomes)
+        return self._over_labels(lambda y, z: 2 * y[z > 0].sum() / (y.sum() + (z > 0).sum()), outcomes)
 
     def _auroc(self, outcomes: np.ndarray) -> float:
         return self._over_labels(_ranking("roc_auc_score"), outcomes)
@@ -150,6 +161,7 @@ def _ranking(name: str) -> Callable[[np.ndarray, np.ndarray], float]:
 
     def measure(truth: np.ndarray, scores: np.ndarray) -> float:
         is_defined = truth.min() < truth.max() and not np.isnan(scores).any()
-        return getattr(metrics, name)(truth, scores) if is_defined else np.nan
+        ranks = np.unique(scores, return_inverse=True)[1]  # it refuses infinite scores
+        return getattr(metrics, name)(truth, ranks) if is_defined else np.nan
 
     return measure

@@ -34,8 +34,9 @@ def _changed_by_ranking(classes: list[str]) -> list[int] | None:
 
 
 def require_outputs(classes: list[str], numbers: list[int], outputs: int) -> None:
-    """The built-in losses read a label as the number of an output."""
-    if strays := [name for name, number in zip(classes, numbers, strict=True) if not 0 <= number < outputs]:
+    """The built-in losses read a label as the number of an output. A single output stands for two classes."""
+    limit = 2 if len(classes) == 2 and outputs == 1 else outputs
+    if strays := [name for name, number in zip(classes, numbers, strict=True) if not 0 <= number < limit]:
         raise InputError(
             f"model: it has {outputs} outputs, and none for the labels {some(strays)}. The model needs one output "
             f"for each class: {len(numbers)} for the labels in their order, or else one at each label's number."

@@ -1,20 +1,43 @@
-"""The loss of each sample."""
+"""The loss of each sample, and which losses are known to depend on that sample alone."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from dfl_dist.config import plugins
+from dfl_dist.config.objects import as_function
 from dfl_dist.errors import InputError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 LEFT_OUT = -100  # the label of a position that does not count, as in torch
+# torch's losses that compare each output with a target of its own.
+_ON_EACH_OUTPUT = {
+    nn.BCELoss: functional.binary_cross_entropy,
+    nn.BCEWithLogitsLoss: functional.binary_cross_entropy_with_logits,
+    nn.MSELoss: functional.mse_loss,
+    nn.L1Loss: functional.l1_loss,
+    nn.SmoothL1Loss: functional.smooth_l1_loss,
+    nn.HuberLoss: functional.huber_loss,
+    nn.SoftMarginLoss: functional.soft_margin_loss,
+}
+
+
+def for_each_class(outputs: Tensor) -> Tensor:
+    """A batch's logits with a column for each class. A single output is the logit of class 1 against class 0."""
+    outputs = outputs.reshape(len(outputs), -1)
+    return outputs if outputs.shape[1] > 1 else functional.pad(outputs, (1, 0))
 
 
 def cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
+    return _cross_entropy(for_each_class(outputs), labels)
+
+
+def _cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
     # Autocast on a CPU leaves log_softmax in bf16, which is too coarse for a loss.
     logs = outputs.log_softmax(-1, dtype=torch.promote_types(outputs.dtype, torch.float32))
     return -logs.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
@@ -33,7 +56,7 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 def position_cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
     """The mean over a sample's positions."""
-    return _over_positions(cross_entropy(classes_last(outputs, labels), labels.clamp(min=0)), labels)
+    return _over_positions(_cross_entropy(classes_last(outputs, labels), labels.clamp(min=0)), labels)
 
 
 def classes_last(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -44,13 +67,13 @@ def classes_last(outputs: Tensor, labels: Tensor) -> Tensor:
 
 def by_positions(weight: Tensor, labels: Tensor) -> Tensor:
     """The weights of clients' samples, changed so that a batch's loss is the mean over all its positions."""
-    if not _has_positions(labels):
+    if not has_positions(labels):
         return weight
     weight = weight * (labels != LEFT_OUT).flatten(1).sum(1).view_as(weight)
     return weight / weight.sum(1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
 
 
-def _has_positions(labels: Tensor) -> bool:
+def has_positions(labels: Tensor) -> bool:
     return labels.dim() > 1 and not labels.is_floating_point()
 
 
@@ -75,20 +98,65 @@ class Balanced:
         return losses * self.weights[losses.dtype][labels]
 
 
-def users_loss(reference: str, part_keys: dict[str, Any]) -> Loss:
-    """A mean in place of one loss a sample would broadcast against a padding mask and pass unseen, so it is checked."""
-    function = plugins.bind("loss", reference, part_keys)
+@dataclass(frozen=True)
+class OnProbabilities:
+    """A built-in loss for a model that ends in a sigmoid."""
 
-    def loss(outputs: Tensor, labels: Tensor) -> Tensor:
-        losses, samples = function(outputs, labels), len(labels)
+    of_logits: Loss
+
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        limits = torch.finfo(outputs.dtype)  # so that a probability of 0 or 1 has a finite loss
+        return self.of_logits(outputs.clamp(limits.tiny, 1 - limits.eps / 2).logit(), labels)
+
+
+class UsersLoss:
+    """A user's function or module, which returns each sample's loss, or one number for the batch.
+
+    That number counts as the loss of each of the batch's samples, so that their mean is what was returned.
+    """
+
+    def __init__(self, reference: str, part_keys: dict[str, Any]) -> None:
+        self._reference, self._function = reference, plugins.bind("loss", reference, part_keys)
+        part = plugins.load("loss", reference)
+        self._takes_floats = type(part) in _ON_EACH_OUTPUT or part in _ON_EACH_OUTPUT.values()
+        self._takes_signs = type(part) is nn.SoftMarginLoss or part is functional.soft_margin_loss
+        self.is_separable = _is_mean_over_samples(part)
+        if self.is_separable:
+            part = copy.deepcopy(part)
+            part.reduction = "none"
+            self._function = as_function(part)
+
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        samples, targets = len(labels), labels
+        if self._takes_floats and outputs.numel() == labels.numel():  # N against N×1 would fail, or broadcast
+            outputs, targets = outputs.reshape(labels.shape), labels.to(outputs.dtype)
+        losses = self._function(
+            outputs, torch.where(targets == 0, -1, targets) if self._takes_signs else targets
+        )
+        if isinstance(losses, Tensor) and losses.numel() == 1:
+            return losses.reshape(1).expand(samples)
         if isinstance(losses, Tensor) and losses.shape in ((samples,), (samples, 1)):
             return losses.reshape(samples)
         if isinstance(losses, Tensor) and losses.shape == labels.shape:  # one for each target or position
-            return _over_positions(losses, labels) if _has_positions(labels) else losses.mean(1)
+            return _over_positions(losses, labels) if has_positions(labels) else losses.mean(1)
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise InputError(
-            f"loss: {reference} must return one loss for each sample, a tensor of shape "
-            f"{(samples,)}, but returned {got}. With torch's losses, pass reduction='none'."
+            f"loss: {self._reference} must return a tensor with one number for the batch, or one for each of its "
+            f"{samples} samples or their targets, but returned {got}."
         )
 
-    return loss
+
+def _is_mean_over_samples(part: Any) -> bool:
+    """Whether it is one of torch's own loss modules, and a step on it minimises the mean of each sample's loss."""
+    on_classes = type(part) in (nn.CrossEntropyLoss, nn.NLLLoss)
+    if not (on_classes or type(part) in _ON_EACH_OUTPUT):
+        return False
+    if part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
+        return False
+    divides_by_weights = on_classes and (part.weight is not None or part.ignore_index != LEFT_OUT)
+    return part.reduction == "none" or (part.reduction == "mean" and not divides_by_weights)
+
+
+def is_separable(loss: Loss) -> bool:
+    """Whether each sample's loss is known to depend on that sample alone, so that a batch may be padded or cut."""
+    return not isinstance(loss, UsersLoss) or loss.is_separable

@@ -1,11 +1,11 @@
 """Tasks with a class for each position of a sample: each token or pixel, or the token that comes next."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from dfl_dist.errors import InputError
 from dfl_dist.tasks.base import LOSS, OWN, Task
 from dfl_dist.tasks.losses import LEFT_OUT, classes_last, position_cross_entropy
 
@@ -16,11 +16,8 @@ _POSITIONS, _RIGHT, _ENTROPY = OWN, OWN + 1, OWN + 2
 class PerPosition(Task):
     """A class for each token or pixel. Every position counts once, except those whose label is -100."""
 
-    name, headline, loss = "per-position", "accuracy", staticmethod(position_cross_entropy)
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return "accuracy", "loss"
+    name, _own_loss = "per-position", staticmethod(position_cross_entropy)
+    _own_metrics: ClassVar[tuple[str, ...]] = "accuracy", "loss"
 
     def strata(self, y: Tensor) -> np.ndarray:
         """The rarest class that each sample has, since the commonest is the background in all."""
@@ -31,13 +28,9 @@ class PerPosition(Task):
         places = np.where(labels == LEFT_OUT, len(counts) - 1, labels)
         return places[np.arange(len(places)), counts[places].argmin(axis=1)]
 
-    def check(self, scores: Tensor, y: Tensor, own_loss: bool) -> None:
+    def fits(self, scores: Tensor, y: Tensor, own_loss: bool) -> bool:
         arranged = classes_last(scores, y) if scores.dim() == y.dim() + 1 else scores
-        if arranged.shape[:-1] != y.shape or arranged.shape[-1] < len(self.classes):
-            raise InputError(
-                f"model must return a tensor of shape {(*y.shape, len(self.classes))} here, with a score for each "
-                f"position and class, but gave {tuple(scores.shape)}. The classes may also be the second axis."
-            )
+        return arranged.shape[:-1] == y.shape and arranged.shape[-1] >= len(self.classes)
 
     def _outcomes(self, scores: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         best, answers = classes_last(scores, y).max(dim=-1)
@@ -56,11 +49,7 @@ class PerPosition(Task):
 class NextToken(PerPosition):
     """Language modelling: the class of each position is the token that follows it."""
 
-    name, headline = "next-token", "perplexity"
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return "perplexity", "loss", "accuracy"
+    name, _own_metrics = "next-token", ("perplexity", "loss", "accuracy")
 
     def strata(self, y: Tensor) -> np.ndarray:
         return np.zeros(len(y), dtype=np.int64)

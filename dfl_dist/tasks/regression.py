@@ -17,11 +17,7 @@ _STRATA = 10
 class Regression(Task):
     """One or more numbers for each sample. Metrics are in the targets' units, and are means over the targets."""
 
-    name, headline, loss = "regression", "rmse", staticmethod(squared_error)
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return "rmse", "loss", "mae", "r2"
+    name, _own_metrics, _own_loss = "regression", ("rmse", "loss", "mae", "r2"), staticmethod(squared_error)
 
     def standardising(self, y: Tensor) -> "Regression":
         """The same task, for a model that learns these training targets at a mean of 0 and a deviation of 1."""

@@ -43,6 +43,7 @@ class Reader(nn.Module):
     def __init__(self, outputs=3, pooled=True, masked=True, dropout=0.0):
         super().__init__()
         self.words, self.head = nn.Embedding(WORDS, 5), nn.Linear(5, outputs)
+        self.ignores_padding = masked
         self.pooled, self.masked, self.dropout = pooled, masked, nn.Dropout(dropout)
 
     def forward(self, attention_mask, input_ids):
@@ -64,6 +65,12 @@ class Mixed(nn.Module):
 
 def reader(input_shape, num_classes):
     return Reader(num_classes)
+
+
+def untrimmed():
+    model = Reader()
+    model.ignores_padding = False
+    return model
 
 
 def dropping():

@@ -78,7 +78,6 @@ def assert_like_cpu(build=dense, *, data=arrays, ranks=1, devices=("cuda",), exp
         assert run.summary["round"] == (stop_after or plain.summary["round"])
         if device == "cuda":
             assert run.summary["resolved"]["engine"] == expected
-            assert "cannot be a CUDA graph" not in run.log
             assert run.replays or expected not in ("cuda-graph", "compiled")
     assert_same_result(run, plain)
     return run

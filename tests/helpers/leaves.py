@@ -17,7 +17,7 @@ def build_model(config, shape, classes):
 
 def build_loss(config, class_counts):
     built_in = {"cross-entropy": losses.cross_entropy, "balanced": losses.Balanced(class_counts)}
-    return built_in.get(config.loss) or losses.users_loss(config.loss, config.keys_of("loss"))
+    return built_in.get(config.loss) or losses.UsersLoss(config.loss, config.keys_of("loss"))
 
 
 def run_folder(config):

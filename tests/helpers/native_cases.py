@@ -1,6 +1,6 @@
 """Seeded random chains of layers, trained by `native` and by `eager`.
 
-As a script it checks the given seeds, so that another process can run them under a sanitizer.
+As a script it checks cases such as 5:fp32, so that another process can run them under a sanitizer.
 """
 
 import random
@@ -198,7 +198,11 @@ def check_fp32(seed):
     return ratios
 
 
+CHECKS = {"fp64": check_fp64, "fp32": check_fp32}
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for seed in map(int, sys.argv[1:]):
-        print(seed, check_fp64(seed), max(check_fp32(seed)), flush=True)
+    for case in sys.argv[1:]:
+        seed, precision = case.split(":")
+        CHECKS[precision](int(seed))
+        print(case, flush=True)

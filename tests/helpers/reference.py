@@ -147,7 +147,12 @@ class Loop:
         fill(self.parameters, point)
         fill(self.statistics, self.buffers[client])
         loss = self.loss(self.model(self.scale(batch[0])), batch[1]).mean()
-        parts = torch.autograd.grad(loss, self.parameters, allow_unused=True, materialize_grads=True)
+        parts = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        self.has_gradient = [part is not None for part in parts]
+        parts = [
+            torch.zeros_like(w) if part is None else part
+            for w, part in zip(self.parameters, parts, strict=True)
+        ]
         if update_statistics:
             self.buffers[client] = flat(self.statistics)
         self.gradients += len(batch[1])
@@ -192,7 +197,8 @@ class Loop:
             directions.append(self.decayed(g, y))
             parts = (g + correction(y)).split(self.sizes)
             for number, weights in enumerate(optimizer.param_groups[0]["params"]):
-                weights.grad = parts[number] if only is None or number in only else None
+                moves = self.has_gradient[number] and (only is None or number in only)
+                weights.grad = parts[number] if moves else None
             optimizer.step()
             y *= mask
             losses.append(loss)

@@ -36,7 +36,9 @@ _PERSONAL = {"test": "personal", "val": "personal_val"}
 def evaluate(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[str, Any]:
     """The metrics by the names of metrics.jsonl. One that is undefined is None."""
     loss = _loss(run, model, options.loss)
-    evaluator = model.evaluator(run.keys["seed"], loss or (lambda outputs, y: outputs.new_zeros(len(y))))
+    evaluator = model.evaluator(
+        run.keys["seed"], loss or (lambda outputs, y: outputs.new_zeros(len(y))), run.keys["batch_size"]
+    )
     evaluator = replace(evaluator, functions=scalar_functions(_users_parts(run, model, options.loss)))
     data = _own_data(run, options)
     sets = data.held_out(torch.device("cpu")) if data else _new_sets(run, model, options)
@@ -44,7 +46,12 @@ def evaluate(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[st
     with seeded(run.keys["seed"]), tensor_float(False):
         for name, samples in sets.items():
             metrics |= _of_set(evaluator, model, name, samples, run.client if data else None)
-        if data and isinstance(model.task, Classification) and run.client is None:
+        if (
+            data
+            and isinstance(model.task, Classification)
+            and not model.task.loss_only
+            and run.client is None
+        ):
             metrics |= training_metrics(_training_accuracy(evaluator, model, run, data), metrics)
     if loss is None:
         log.warning("the loss is left out, as it cannot be loaded. Give it as --loss=module:function")
@@ -84,9 +91,11 @@ def _of_set(
     evaluator: Evaluator, model: TrainedModel, name: str, samples: HeldOut, client: int | None
 ) -> dict[str, float]:
     y = samples.y.to(model.device)
-    if y.dim() > 1 and not y.is_floating_point():  # new targets for positions may not fit the scores
+    if y.dim() > 1 and not (
+        y.is_floating_point() or model.task.loss_only
+    ):  # new targets for positions may not fit the scores
         with torch.no_grad():
-            model.task.check(*next(evaluator.scored(model.scores, samples.x, y))[1:], own_loss=True)
+            model.task.check(*next(evaluator.scored(model.scores, samples.x, y))[1:], own_loss=False)
     outcomes, scalars = evaluator.outcomes(model.scores, samples.x, y, with_scalars=name == "test")
     if unsound := int((outcomes[:, SOUND] == 0).sum()):
         log.warning(

@@ -66,6 +66,8 @@ def _require_free(out: Path, file: Path) -> None:
 
 def _header(model: TrainedModel) -> list[str]:
     task = model.task
+    if task.loss_only:  # only the user knows what the outputs mean
+        return [f"prediction_{place}" for place in range(model.about["outputs"])]
     if isinstance(task, Regression):
         return ["prediction"] if len(task.classes) == 1 else [f"prediction_{name}" for name in task.classes]
     if not isinstance(task, Classification | Multilabel):
@@ -84,6 +86,9 @@ def _header(model: TrainedModel) -> list[str]:
 def _rows(model: TrainedModel, scores: Tensor) -> Iterator[list[Any] | None]:
     """None stands for outputs that are not finite."""
     task: Any = model.task
+    if task.loss_only:
+        yield from (row.tolist() if row.isfinite().all() else None for row in scores.flatten(1))
+        return
     numbers = task.values(scores) if isinstance(task, Regression) else task.probabilities(scores)
     words: list[list[str]] = [[]] * len(scores)
     if isinstance(task, Classification):

@@ -59,7 +59,11 @@ class TrainedModel(nn.Module):
 
     def forward(self, inputs: Any) -> Tensor:
         scores = self.scores(self.form.read(inputs))
-        return self.task.values(scores) if isinstance(self.task, Regression) else scores
+        return (
+            self.task.values(scores)
+            if isinstance(self.task, Regression) and not self.task.loss_only
+            else scores
+        )
 
     def scores(self, x: Inputs) -> Tensor:
         """The module's scores for samples in the form in which training stores them."""
@@ -79,14 +83,21 @@ class TrainedModel(nn.Module):
             ) from error
         return (scores.reshape(len(x), -1) if scores.dim() < 2 else scores)[:count]
 
-    def evaluator(self, seed: int, loss: Loss | None = None) -> Evaluator:
+    def evaluator(self, seed: int, loss: Loss | None = None, batch_size: int = 1) -> Evaluator:
         """One that cuts, trims and seeds samples as the run did."""
         chunk_size, trims = (
             scored_together(self.about["activations"], self.device),
             self.about.get("ignores_padding"),
         )
         return Evaluator(
-            self.task, loss or self.task.loss, self._place.dtype, self.device, chunk_size, seed, bool(trims)
+            self.task,
+            loss or self.task.loss,
+            self._place.dtype,
+            self.device,
+            chunk_size,
+            batch_size,
+            seed,
+            bool(trims),
         )
 
     def scores_in_chunks(self, x: Any, seed: int) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dfl_dist.data.batches import PADDING, image_axes
 from dfl_dist.data.inputs import example_of
-from dfl_dist.local.chain import Chain, Malfunction, Unsuitable
+from dfl_dist.local.chain import Chain, Unsuitable
 from dfl_dist.local.engine import Engine, Workload
 from dfl_dist.local.native import interface
 from dfl_dist.local.native.compiler import load_library
@@ -49,7 +49,7 @@ class NativeEngine(Engine):
         self._library.train_client.restype = self._library.score_samples.restype = ctypes.c_bool
         chain, loss = work.chain(), work.network.loss
         self._last = chain.layers[-1]
-        self._score_shape = self._last.shape
+        self._score_shape = work.graph().calls[-1].meta["shape"][1:]  # a model may squeeze its one output
         self._state_vectors = work.settings.build_optimizer().vectors
         labels = work.samples.y
         self._labels = self._vector(labels) if labels.is_floating_point() else labels
@@ -61,17 +61,6 @@ class NativeEngine(Engine):
             self._scores_too = False
         if self._scores_too:
             self.scored_together = max(_SCORED_TOGETHER // self._last.shape[0], _SCORED_BY_A_THREAD)
-            self._check_scores()
-
-    @torch.no_grad()
-    def _check_scores(self) -> None:
-        network, x = self.work.network, self.work.samples.x[[0, -1]]
-        with network.evaluating(network.initial, network.initial_buffers):
-            wanted = super().scores(network.initial, x)
-            self._score_shape = wanted.shape[1:]  # a model may squeeze its one output
-            ours = self.scores(network.initial, x)
-        if wanted.isfinite().all() and not (ours - wanted).norm() <= 1e-3 * wanted.norm():
-            raise Malfunction("its scores differ from the module's")
 
     def objection(self, call: TrainingCall) -> str | None:
         if call.hooks.functions():
@@ -104,10 +93,10 @@ class NativeEngine(Engine):
         batches = sampling.batches(number, int(count), int(sampling.step_counts(count)))
         batches = np.where(batches < 0, -1, self.work.samples.starts[row] + batches)
         crops = sampling.crops(number, batches.shape) if sampling.augment else None
-        given: dict[str, Any] = {name: rows[member] for name, rows in call.terms.items()}
-        given.pop("step_scale", None)  # it is in the settings' rate
-        given["trained"] = call.hooks.trained(self.work.network)
-        terms = {name: self._vector(vector) for name, vector in given.items() if vector is not None}
+        vectors: dict[str, Any] = {name: rows[member] for name, rows in call.terms.items()}
+        vectors.pop("step_scale", None)  # it is in the settings' rate
+        vectors["trained"] = call.hooks.trained(self.work.network)
+        terms = {name: self._vector(vector) for name, vector in vectors.items() if vector is not None}
         start, result = self._vector(call.starts[member]), self._vector(call.results[member])
         kept = {name: rows[row] for name, rows in call.optimizer_state.items()}
         state, steps = self._optimizer_state(kept)
@@ -123,13 +112,13 @@ class NativeEngine(Engine):
         with feeding(x, self._labels, int(count), batches, samples, client):
             _require_memory(self._library.train_client(byref(samples), settings, byref(client)))
         _write_back(call.results[member], result)
-        if "direction_sum" in given:
-            _write_back(given["direction_sum"], terms["direction_sum"])
+        if "direction_sum" in vectors:
+            _write_back(vectors["direction_sum"], terms["direction_sum"])
         # A parameter that has not moved keeps the state that it had.
         for name, new in zip(self._state_vectors if kept else (), state, strict=False):
-            kept[name].copy_(new if given["trained"] is None else new.where(given["trained"], kept[name]))
+            kept[name].copy_(new if vectors["trained"] is None else new.where(vectors["trained"], kept[name]))
         if "steps" in kept:
-            kept["steps"].add_(1 if given["trained"] is None else given["trained"], alpha=len(batches))
+            kept["steps"].add_(1 if vectors["trained"] is None else vectors["trained"], alpha=len(batches))
         return client.loss
 
     def _optimizer_state(self, kept: dict[str, Tensor]) -> tuple[list[Tensor], float]:
@@ -185,8 +174,8 @@ def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _write_back(given: Tensor, written: Tensor) -> None:
-    if written is given:
-        torch.autograd.graph.increment_version(given)  # torch has not seen the change
+def _write_back(target: Tensor, written: Tensor) -> None:
+    if written is target:
+        torch.autograd.graph.increment_version(target)  # torch has not seen the change
     else:
-        given.copy_(written)
+        target.copy_(written)

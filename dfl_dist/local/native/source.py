@@ -31,9 +31,11 @@ def loss_type(loss: Loss, chain: Chain, labels: torch.Tensor) -> str:
     """The C++ type of the loss. Raises Unsuitable if there is none."""
     last = chain.layers[-1]
     if loss is cross_entropy or isinstance(loss, Balanced):
+        if last.kind == "log_softmax" and last.shape[0] == 1:
+            raise Unsuitable("the model's one output is a constant")
         return _template("CrossEntropy", last.shape[0])
     if loss not in (squared_error, binary_cross_entropy):
-        raise Unsuitable("the loss is Python code, and it has only the built-in ones, on whole samples")
+        raise Unsuitable("the loss is not one of the built-in ones on a sample's logits or values")
     if last.kind == "log_softmax" or not last.shape[0] == math.prod(last.shape) == labels[0].numel():
         raise Unsuitable("the model does not end in a plain vector with one output for each target")
     return _template("MeanOverTargets", last.shape[0], loss.__name__)

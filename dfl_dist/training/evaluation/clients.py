@@ -125,7 +125,7 @@ class ClientEvaluator:
         metrics = task.metrics if self._alone else [task.headline]
         measured = {f"{kind}_{name}": task.measure(name, whole[kind]) for kind in whole for name in metrics}
         is_sound = all(outcomes[:, SOUND].all() for outcomes in {**whole, **own}.values() if len(outcomes))
-        tells = self._alone and whole and isinstance(task, Classification)
+        tells = self._alone and whole and isinstance(task, Classification) and not task.loss_only
         answers = np.unique(whole["test"][:, ANSWER])[:2].tolist() if tells else []
         return whole, own, {"whole": measured, "scalars": scalars, "sound": is_sound, "answers": answers}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from dfl_dist.federation.scalars import merge_scalars, users_scalar
 from dfl_dist.randomness import generator, seed_all
 from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification, defined_mean
-from dfl_dist.tasks.losses import Loss
+from dfl_dist.tasks.losses import Loss, is_separable
 
 Model = Callable[[Inputs], Tensor]  # from samples as they are stored to their scores
 ScalarFunction = Callable[[Tensor, Tensor], object]
@@ -37,6 +38,7 @@ class Evaluator:
     dtype: torch.dtype
     device: torch.device
     chunk_size: int
+    batch_size: int  # of the run, for a loss that may depend on its batch
     seed: int | None  # None for a model that draws no random numbers
     trims: bool  # whether a chunk's padding may be cut off
     chunks_matter: bool = (
@@ -69,15 +71,22 @@ class Evaluator:
         """A row for each sample, the same on all ranks that are `sharing` them, and the user's scalars."""
         keeps, rows, kept = with_scalars and bool(self.functions), [], []
         for span, scores, targets in self.scored(model, x, y, sharing, padded=keeps):
-            rows.append((span, self.task.outcomes(scores, targets, self.loss(scores.clone(), targets))))
+            rows.append((span, self.task.outcomes(scores, targets, self.losses(scores, targets))))
             if keeps:
                 kept.append((span, scores))
         scalars = self._scalars(_joined(kept, len(y), self.dtype, sharing), y) if keeps else {}
         return _joined(rows, len(y), torch.float64, sharing).cpu().numpy(), scalars
 
+    def losses(self, scores: Tensor, y: Tensor) -> Tensor:
+        """Each sample's loss in a chunk. One that may depend on its batch sees a batch after another."""
+        if is_separable(self.loss):
+            return self.loss(scores.clone(), y)
+        batches = zip(scores.split(self.batch_size), y.split(self.batch_size), strict=True)
+        return torch.cat([self.loss(outputs.clone(), labels) for outputs, labels in batches])
+
     def metrics(self, prefix: str, outcomes: np.ndarray) -> dict[str, float]:
         found = {f"{prefix}_{metric}": self.task.measure(metric, outcomes) for metric in self.task.metrics}
-        if prefix == "test" and isinstance(self.task, Classification):
+        if prefix == "test" and isinstance(self.task, Classification) and not self.task.loss_only:
             found["balanced_accuracy"] = defined_mean(self.task.recalls(outcomes))
         return found
 
@@ -85,15 +94,15 @@ class Evaluator:
     def right_answers(self, model: Model, x: Inputs, y: Tensor) -> np.ndarray:
         """Whether a classifier is right about each sample."""
         assert isinstance(self.task, Classification)
-        right = [
-            (self.task.answers(scores) == targets) & scores.amax(1).isfinite()
-            for _, scores, targets in self.scored(model, x, y)
-        ]
+        right = [self.task.answers(scores) == targets for _, scores, targets in self.scored(model, x, y)]
         return torch.cat(right).cpu().numpy()
 
     def _chunks(self, x: Inputs, multiple_of: int) -> list[slice]:
         """Even chunks, since a last one of a single sample would trip a model that calls squeeze()."""
         samples, size = len(x), self.chunk_size
+        if not is_separable(self.loss):  # whole batches
+            size = max(size // self.batch_size, 1) * self.batch_size
+            return list(starmap(slice, pairwise([*range(0, max(samples - 2, 1), size), samples])))
         if isinstance(x, Source) and not self.chunks_matter:
             size = min(size, max(samples_in(_READ_AT_ONCE, x), 3))
         count = min(-(-samples // (size * multiple_of)) * multiple_of, -(-samples // 3))

@@ -34,7 +34,7 @@ def built_in_metrics(plan: Plan) -> set[str]:
         f"personal_{task.headline}"
     }
     names |= {f"client_{task.headline}_{summary}" for summary in ("mean", "worst", "std")}
-    if isinstance(task, Classification) and plan.algorithm.has_mean_model:
+    if isinstance(task, Classification) and not task.loss_only and plan.algorithm.has_mean_model:
         names |= {"balanced_accuracy", "train_accuracy", "generalization_error"}
     return names | _OF_EVERY_RUN | {"consensus_distance", "clients_evaluated"}
 
@@ -55,7 +55,7 @@ class RunEvaluation:
 
     def __init__(self, plan: Plan, rank: RankState) -> None:
         world, network, traits = rank.world, rank.network, rank.network.traits
-        self._rank, self._task, self._outputs = rank, plan.model.task, plan.model.about["outputs"]
+        self._rank, self._task = rank, plan.model.task
         self._sets = plan.data.held_out(world.device, world.size)
         self._sets |= {name: replace(self._sets[name], x=x) for name, x in rank.held_out_inputs.items()}
         self._evaluator = Evaluator(
@@ -64,6 +64,7 @@ class RunEvaluation:
             network.dtype,
             world.device,
             rank.engines.engine.scored_together,
+            plan.config.batch_size,
             plan.config.seed if traits.draws_random else None,  # it may do so in eval mode too
             traits.ignores_padding,
             bool(traits.unbatchable),
@@ -92,7 +93,7 @@ class RunEvaluation:
                 )
                 metrics |= evaluator.metrics(name, self._outcomes[name])
                 scalars |= own
-            if isinstance(self._task, Classification):
+            if isinstance(self._task, Classification) and not self._task.loss_only:
                 metrics |= training_metrics(self._train_accuracy(model), metrics)
                 self._answers = set(self._outcomes["test"][:, ANSWER].tolist())
         self._is_unsound = not all(outcomes[:, SOUND].all() for outcomes in self._outcomes.values())
@@ -120,10 +121,8 @@ class RunEvaluation:
             )
         elif final and self._r2 < -1:
             yield "the model predicts far worse than the targets' mean would. Try a lower lr, or set clip_norm"
-        elif final and len(self._answers) == 1 and (self._outputs > 1 or len(task.classes) < 3):
+        elif final and len(self._answers) == 1:
             answer, cure = int(min(self._answers)), "Try another lr, scaled inputs, or loss=balanced"
-            if self._outputs == 1 and answer == 1:
-                cure = "A single output is read as a logit, so leave out a last sigmoid, or try another lr"
             if len(self._sets["test"].y.unique()) > 1:
                 yield (
                     f"the model answers {task.classes[answer] if answer >= 0 else 'no known class'} for every test "

@@ -5,25 +5,26 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dfl_dist.comm.world import World
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.federated import HeldOut
 from dfl_dist.data.inputs import Inputs
 from dfl_dist.data.padding import trimmed
-from dfl_dist.errors import InputError
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.local.choose import RunLength
 from dfl_dist.local.engine import SCORED_VALUES, Workload
 from dfl_dist.machine import memory_limits
-from dfl_dist.models.calling import try_scores
-from dfl_dist.randomness import seed_all, seeded
+from dfl_dist.models.graph import code_of
+from dfl_dist.models.plainness import Watch
+from dfl_dist.models.splitting import find_split, first_part_outputs
 from dfl_dist.store.frozen import checksum
 from dfl_dist.tasks.classes import Classification
-from dfl_dist.training.preparation.frozen_part import FirstPart, Unfit, agree
+from dfl_dist.training.preparation.frozen_part import FirstPart
 from dfl_dist.training.preparation.memory import gpu_limit
 from dfl_dist.training.preparation.plan import Plan
 
@@ -43,22 +44,19 @@ def store_outputs(plan: Plan, work: Workload, world: World) -> tuple[Workload, d
     if part is None:
         return work, {}, length
     sets = plan.data.held_out(world.device, world.size)
-    try:
-        with _deciding_alike(world):
-            if isinstance(part, str):
-                raise Unfit(part)
-            _require_gain(plan)
-            samples = len(work.samples.y) + sum(len(each.y) for each in sets.values())
-            _require_room(samples * math.prod(part.shape) * network.dtype.itemsize, world)
-        x, held = _all_outputs(part, work, sets, world)
-    except Unfit as reason:
+    reason = part if isinstance(part, str) else _why_not_stored(plan, part, work, sets, world)
+    if (reason := world.first_of_all(reason)) or isinstance(part, str):
         log.info("the outputs of the model's frozen part are not stored: %s", reason)
         return work, {}, length
+    x, held = _all_outputs(part, work, sets, world)
+    tracing = partial(find_split, network.module, work.traced_inputs(), network.traits.own_buffers)
+    code = partial(code_of, lambda: [tracing()])
     work = replace(
         work,
         network=network.continuing(part.split.rest(network.module), part.traits),
         samples=replace(work.samples, x=x),
         inputs=InputScaler.plain(network.device, network.dtype),
+        frozen_part=Watch(network.module, code, code()),
     )
     left = length.multiplications * part.traits.multiplications / plan.model.traits.multiplications
     return work, held, replace(length, multiplications=left)
@@ -81,12 +79,7 @@ def keeping_outputs_current(plan: Plan, rank: RankState) -> Iterator[None]:
         samples=plan.data.load(rank.block, world.device),
         inputs=InputScaler(plan.data.dataset, world.device, plan.model.dtype),
     )
-    try:
-        x, held = _all_outputs(part, work, plan.data.held_out(world.device, world.size), world)
-    except Unfit as reason:
-        raise InputError(
-            f"the outputs of the checkpoint's frozen part cannot be stored: {reason}. Set in_memory=false."
-        ) from None
+    x, held = _all_outputs(part, work, plan.data.held_out(world.device, world.size), world)
     rank.work.samples.x.copy_(x)
     for name, outputs in held.items():
         rank.held_out_inputs[name].copy_(outputs)
@@ -97,79 +90,54 @@ def _all_outputs(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The outputs for the rank's training samples, and for each held-out set."""
     log.info("computing the outputs of the model's frozen part, once for each sample")
-    with _deciding_alike(world), _computing(work):
+    with _computing(work):
         x = _outputs(part, work, work.samples.x, work.samples.y)
         shares = {name: _outputs(part, work, each.x, each.y, world) for name, each in sets.items()}
     return x, {name: world.sum_tensor(share) for name, share in shares.items()}
 
 
-@contextmanager
-def _deciding_alike(world: World) -> Iterator[None]:
-    """One rank's objection is raised on all."""
-    objection = None
-    try:
-        yield
-    except Unfit as reason:
-        objection = str(reason)
-    if objection := world.first_of_all(objection):
-        raise Unfit(objection)
-
-
-def _require_gain(plan: Plan) -> None:
-    """A classifier's evaluation passes over all training samples anyway."""
+def _why_not_stored(
+    plan: Plan, part: FirstPart, work: Workload, sets: dict[str, HeldOut], world: World
+) -> str | None:
+    # A classifier's evaluation passes over all training samples anyway.
     is_short = plan.length.gradient_evaluations <= plan.data.sizes.sum()
     if is_short and not isinstance(plan.model.task, Classification):
-        raise Unfit("the run takes no more than one pass over the samples")
-
-
-def _require_room(size: int, world: World) -> None:
+        return "the run takes no more than one pass over the samples"
+    samples = len(work.samples.y) + sum(len(each.y) for each in sets.values())
+    size = samples * math.prod(part.split.shape) * work.network.dtype.itemsize
     if world.device.type == "cuda":
-        room = float(gpu_limit(world.device).free)
+        free = float(gpu_limit(world.device).free)
     else:
-        room = min(limit.free / (world.size if limit.pool else 1) for limit in memory_limits())
-    if size > _MEMORY_SHARE * room:
-        raise Unfit(
+        free = min(limit.free / (world.size if limit.pool else 1) for limit in memory_limits())
+    if size > _MEMORY_SHARE * free:
+        return (
             f"they would take {size / 1e9:,.2f} GB on a rank, which is over {_MEMORY_SHARE:.0%} of its memory"
         )
+    return None
 
 
 @contextmanager
 def _computing(work: Workload) -> Iterator[None]:
-    """In eval mode and on all the rank's threads, however few the rest will need."""
-    network, threads = work.network, torch.get_num_threads()
+    """On all the rank's threads, however few the rest will need."""
+    threads = torch.get_num_threads()
     torch.set_num_threads(work.threads.count)
     try:
-        with network.evaluating(network.initial, network.initial_buffers), seeded(0), torch.no_grad():
-            yield
+        yield
     finally:
         torch.set_num_threads(threads)
 
 
 def _outputs(part: FirstPart, work: Workload, x: Inputs, y: Tensor, sharing: World | None = None) -> Tensor:
-    """Each sample's outputs, on which the rest has given the whole model's scores.
-
-    Ranks that are `sharing` the samples each fill in some rows, and leave zeros in the others.
-    """
-    network, device = work.network, work.network.device
-    rest, stored = part.split.rest(network.module), network.initial.new_zeros(len(y), *part.shape)
-    count = max(len(y) // max(SCORED_VALUES[device.type] // network.traits.activations, _FEWEST_TOGETHER), 1)
+    """Each sample's outputs. Ranks that are `sharing` the samples each fill in some rows, and leave zeros."""
+    network, shape = work.network, part.split.shape
+    stored = network.initial.new_zeros(len(y), *shape)
+    together = max(SCORED_VALUES[network.device.type] // network.traits.activations, _FEWEST_TOGETHER)
+    count = max(len(y) // together, 1)
     for number in range(sharing.rank, count, sharing.size) if sharing else range(count):
         span = slice(len(y) * number // count, len(y) * (number + 1) // count)
         chunk = x[span]
-        if network.traits.ignores_padding and len(part.shape) == 1:
+        if network.traits.ignores_padding and len(shape) == 1:
             chunk, _ = trimmed(chunk, y[span])
-        if not _fill(stored[span], part, rest, work, work.inputs(chunk)):
-            raise Unfit("for some samples they give other scores than the whole model does")
+        outputs = first_part_outputs(network.module, work.inputs(chunk), network.traits.own_buffers)
+        stored[span] = outputs.reshape(len(chunk), *shape)
     return stored
-
-
-def _fill(rows: Tensor, part: FirstPart, rest: nn.Module, work: Workload, x: Inputs) -> bool:
-    try:
-        seed_all(0, rows.device)
-        outputs, scores = part.split.run(work.network.module, x)
-        if outputs is None or outputs.shape != rows.shape:
-            return False
-        seed_all(0, rows.device)
-        return agree(try_scores(rest, rows.copy_(outputs)), scores, work.settings.precision)
-    except InputError:  # if the fault is the whole model's, training meets it too
-        return False

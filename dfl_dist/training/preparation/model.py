@@ -24,12 +24,12 @@ from dfl_dist.models.pretrained.inputs import refuse_unread
 from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification
 from dfl_dist.tasks.labels import own_numbers, require_outputs, tell_of_ranks
-from dfl_dist.tasks.losses import Balanced, Loss, users_loss
+from dfl_dist.tasks.losses import Balanced, Loss, UsersLoss
 from dfl_dist.tasks.registry import TASKS
 from dfl_dist.tasks.regression import Regression
 from dfl_dist.training.preparation.frozen_part import FirstPart, find_first_part
 from dfl_dist.training.preparation.init_from import InitialWeights
-from dfl_dist.training.preparation.trial import Trial, try_model
+from dfl_dist.training.preparation.trial import Trial, fit_task, try_model
 from dfl_dist.training.saving.model_file import describe_forward, describe_inputs, made_up_inputs
 from dfl_dist.training.saving.provenance import describe_code, weights_checksum
 
@@ -62,8 +62,8 @@ def build_loss(
     name: str, keys: dict[str, Any], task: Task, about: Mapping[str, Any], device: torch.device | str
 ) -> Loss:
     if name == "balanced":
-        return Balanced(torch.tensor(about["class_counts"], device=device))
-    return task.loss if name in BUILT_IN["loss"] else users_loss(name, keys)
+        return task.on_outputs(Balanced(torch.tensor(about["class_counts"], device=device)))
+    return task.loss if name in BUILT_IN["loss"] else UsersLoss(name, keys)
 
 
 def prepare_model(
@@ -84,9 +84,12 @@ def prepare_model(
     data = data.with_targets(lambda y: task.encode(y, dtype))
 
     x, labels = _some_samples(data, traits.PROBE_SAMPLES, dtype)
+    is_users = config.model not in BUILT_IN["model"] and not base
+    if is_users or config.loss not in BUILT_IN["loss"]:
+        own_loss = None if config.loss in BUILT_IN["loss"] else UsersLoss(config.loss, config.keys_of("loss"))
+        task = fit_task(task, module, x, labels, own_loss)
     code = describe_code(config, module, x)
     about = {"task": task.name, **asdict(task), **describe_inputs(data.dataset), "outputs": outputs}
-    is_users = config.model not in BUILT_IN["model"] and not base
     about["forward"] = describe_forward(module, made_up_inputs(about, dtype)) if is_users else None
     about |= {"client_names": data.names} | ({"base": base.describe()} if base else {})
     if config.loss == "balanced":
@@ -101,11 +104,23 @@ def prepare_model(
     loss = build_loss(config.loss, config.keys_of("loss"), task, about, "cpu")
     trial = Trial(module, original, in_eval_mode, loss, x, labels)
     found = try_model(trial, config.buffers, select(config, Sampling), data.training_sizes)
-    frozen_part = find_first_part(trial, found, config, data.training_sizes)
+    if stored:
+        found = _as_begun(found, task, stored)
+    frozen_part = find_first_part(trial, found, config)
     about |= {"activations": found.activations, "ignores_padding": found.ignores_padding}
     return PreparedModel(
         module, task, dtype, found, frozen_part, base, about, in_eval_mode, code, first_weights
     ), data
+
+
+def _as_begun(found: traits.Traits, task: Task, stored: Mapping[str, Any]) -> traits.Traits:
+    """A run whose checkpoint has no buffers for each client goes on without. Says what else will differ from before."""
+    has = {"unused weights": found.has_unused_weights, "a last sigmoid": task.gives_probabilities}
+    for feature, change in stored.get("on_resuming_with", {}).items():
+        if has[feature]:
+            log.warning(change)
+    is_shared = stored.get("buffers") == {} and isinstance(found.graphs, str)
+    return replace(found, own_buffers=(), changes_buffers=False) if is_shared else found
 
 
 def _first_module(
@@ -146,7 +161,7 @@ def _fit_task(
     in_eval_mode, outputs = frozenset(eval_mode_parts(module)), len(classes)
     if own_model:
         x, y = _some_samples(data, 4, dtype)  # the trial then takes another batch
-        scores = settle_buffers(module, in_eval_mode, x, len(classes))
+        scores = settle_buffers(module, in_eval_mode, x)
         task.check(scores, y, own_loss)
         outputs = scores[0].numel()
     numbers = own_numbers(classes, outputs) if isinstance(task, Classification) else None
@@ -175,11 +190,6 @@ def _check_labels(classes: list[str], numbers: list[int] | None, outputs: int, o
         require_outputs(classes, numbers or list(range(len(classes))), outputs)
     elif not numbers:
         tell_of_ranks(classes)
-    if outputs == 1 and len(classes) > 2:
-        log.warning(
-            "the model has one output for %d labels, so accuracy means nothing. For a regression, set task=regression",
-            len(classes),
-        )
 
 
 def _some_samples(data: FederatedData, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -86,7 +86,7 @@ class Plan:
     def has_rare_class(self) -> bool:
         """Whether one of two classes has under a quarter of the training samples."""
         task, y = self.model.task, self.data.dataset.train.y
-        is_binary = isinstance(task, Classification) and len(task.classes) == 2
+        is_binary = isinstance(task, Classification) and "auroc" in task.metrics
         return is_binary and 4 * int(y.unique(return_counts=True)[1].min()) < len(y)
 
 

@@ -1,6 +1,7 @@
 """What a model's file says besides its weights, and how those weights go into a module."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from dfl_dist.tasks.registry import TASKS
 
 
 def task_of(about: Mapping[str, Any]) -> Task:
-    return TASKS[about["task"]](about["classes"], about["labels"], about["scale"])
+    kind = TASKS[about["task"]]
+    return kind(**{field.name: about[field.name] for field in fields(kind) if field.name in about})
 
 
 def describe_inputs(dataset: Dataset) -> dict[str, Any]:

@@ -173,11 +173,11 @@ def weight_norm():
 )
 @pytest.mark.halved
 def test_an_ordinary_model_trains_rightly_with_auto(build, engine, ranks):
-    """`engine` is what auto must pick, or None where that is up to torch's version."""
+    """`engine` must train it. `batched` is named, since auto takes it only for more clients on a rank."""
     reads_tokens = isinstance(build, type) and issubclass(build, Tokens)
     data = arrays(lambda rng, count: rng.integers(7, size=(count, 5))) if reads_tokens else pictures()
     loop = expected(HARD, build, data)
-    outcome = run(HARD, ranks, build, data)
+    outcome = run(HARD | {"engine": "batched" if engine == "batched" else "auto"}, ranks, build, data)
     assert engine in (None, outcome.summary["resolved"]["engine"])
     assert_matches(outcome, loop)
     build().load_state_dict(dfl_dist.load_weights(outcome.out))
@@ -209,9 +209,8 @@ def test_unusual_parameters_under_corrections_and_masks(algorithm, build):
     assert_matches(run(keys, build=build), expected(keys, build))
 
 
-def test_an_engine_that_cannot_take_the_model_says_why(caplog):
-    assert run(HARD | {"engine": "batched"}, build=Branching).summary["resolved"]["engine"] == "eager"
-    assert "engine batched is not used: the model cannot be batched" in caplog.text
+def test_an_engine_that_cannot_take_the_model_says_why():
+    assert "engine=batched cannot run: the model" in refusal(HARD | {"engine": "batched"}, build=Branching)
 
 
 def own_model(input_shape, num_classes, width: int = 4):

@@ -43,8 +43,7 @@ def test_each_form_of_a_loss_trains_like_its_twin():
     losses += [{"loss": partial(functional.cross_entropy, reduction="none"), "lr": 0.2}]
     for keys in losses:
         same_weights(run(**keys), twin)
-    with pytest.raises(InputError, match="reduction='none'"):
-        run(loss=nn.CrossEntropyLoss())
+    same_weights(run(loss=nn.CrossEntropyLoss(), lr=0.2), twin)
 
 
 def test_a_local_class_trains_resumes_and_is_evaluated_without_itself(monkeypatch):
@@ -66,7 +65,7 @@ def test_a_local_class_trains_resumes_and_is_evaluated_without_itself(monkeypatc
     with pytest.raises(InputError, match="not an instance"):
         Config(algorithm=Repeating())
 
-    monkeypatch.setattr(objects, "_given", {})  # as in another process
+    monkeypatch.setattr(objects, "_objects", {})  # as in another process
     assert "run that script again" in refusal("train", "--config=run/config.yaml")
     assert "test_loss" not in evaluate() and "--loss=" in command("evaluate", "run")[2]
     assert evaluate(f"--loss={__name__}:scaled")["test_loss"] == pytest.approx(

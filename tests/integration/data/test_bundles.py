@@ -48,10 +48,11 @@ def unpadded_losses(model, rows):
             yield functional.cross_entropy(scores[0], torch.tensor(row["labels"]), reduction="none")
 
 
-@pytest.mark.parametrize("engine", ["eager", "batched", "cuda-graph"])
+@pytest.mark.parametrize("engine", ["eager", "batched"])
 @pytest.mark.parametrize("data", [cases.classified, cases.tagged])
 def test_texts_train_as_they_would_without_any_padding(data, engine):
     (rows, test), model = data(), Reader(pooled=data is cases.classified)
+    model.ignores_padding = engine == "eager"  # the other takes batches of one length
     alone = {"algorithm": "pooled", "batch_size": 44, "participation": None} if data is cases.tagged else {}
     result = train(model, (rows, test), engine=engine, **alone)
     wanted = plain_loop(model, lambda model: unpadded_losses(model, rows))
@@ -175,12 +176,14 @@ def test_an_input_that_the_model_does_not_take_is_named():
 
 
 def test_on_a_gpu():
-    assert_like_cpu(Reader, data=cases.classified, engine="cuda-graph", rho=0.05, algorithm="dfedsam")
+    assert_like_cpu(
+        cases.untrimmed, data=cases.classified, engine="cuda-graph", rho=0.05, algorithm="dfedsam"
+    )
     assert_like_cpu(Mixed, data=cases.pairs, engine="batched")
 
 
 def test_dropout_on_cut_batches_is_the_same_on_two_gpus():
-    assert_like_cpu(cases.dropping, data=cases.classified, ranks=2, engine="cuda-graph", expected="eager")
+    assert_like_cpu(cases.dropping, data=cases.classified, ranks=2, expected="eager")
 
 
 def test_features_of_two_widths_are_not_taken_for_sequences():

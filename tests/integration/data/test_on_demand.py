@@ -65,7 +65,7 @@ def test_on_a_gpu():
         keys = {"dataset": "arrays", "model": "linear", "augment": True, "val_fraction": 0.2, "rounds": 1}
         assert_like_cpu(**keys, in_memory=False, engine="cuda-graph")
         assert_like_cpu(
-            bundle_cases.Reader, data=bundle_cases.classified, in_memory=False, engine="cuda-graph"
+            bundle_cases.untrimmed, data=bundle_cases.classified, in_memory=False, engine="cuda-graph"
         )
 
 

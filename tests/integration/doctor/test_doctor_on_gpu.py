@@ -42,12 +42,12 @@ def test_a_capture_that_crashes_fails_the_check_but_not_the_run(monkeypatch, err
     monkeypatch.setattr(Step, "__call__", crashing)
     found = finding(dense)
     assert found.status == "failed" and str(error) in found.text
-    assert_like_cpu(engine="cuda-graph", expected="batched", rounds=1)
+    assert_like_cpu(expected="batched", rounds=1)
 
 
 def test_a_model_that_cannot_be_captured_is_skipped():
     found = finding(lambda: Wired(lambda m, x: m.both(x / 255 if x.max() > 100 else x)))
-    assert found.status == "skipped" and "synchronizing" in found.text
+    assert found.status == "skipped" and "call of max" in found.text
 
 
 @pytest.mark.parametrize(("build", "clients"), [(convolutional, 8), (dense, 16)])

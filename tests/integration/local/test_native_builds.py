@@ -6,14 +6,15 @@ import platform
 import shutil
 import subprocess
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 import torch
-from native_cases import random_case, rank_for
+from native_cases import CHECKS, random_case, rank_for
 from paths import HELPERS
 from ranks import run_ranks
-from sampling import FULL, one_in
+from sampling import FULL
 
 import dfl_dist
 from dfl_dist.local import choose
@@ -38,11 +39,9 @@ def source_of(seed, precision="fp32"):
     return native_source(rank_for(model, data, engine="eager", precision=precision).work)
 
 
-def check_in_another_process(seeds, **environment):
-    command = [sys.executable, HELPERS / "native_cases.py", *map(str, seeds)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert len(done.stdout.splitlines()) == len(seeds)
+def in_turn(seeds):
+    """Each case is built once, so the precisions take turns."""
+    return list(zip(seeds, cycle(["fp32", "fp64"])))
 
 
 def test_the_cases_use_every_layer_loss_and_optimizer():
@@ -58,30 +57,32 @@ def test_the_cases_use_every_layer_loss_and_optimizer():
 def test_the_cases_are_clean_under_the_sanitizers():
     need("g++")
     runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
-    check_in_another_process(
-        one_in(2, SEEDS, 1),
-        CXX="g++",
-        DFL_DIST_CXXFLAGS=SANITIZERS,
-        LD_PRELOAD=f"{runtime} libstdc++.so.6",  # torch throws exceptions, which the runtime must intercept
-        ASAN_OPTIONS="detect_leaks=0",
-    )
+    environment = {"CXX": "g++", "DFL_DIST_CXXFLAGS": SANITIZERS, "ASAN_OPTIONS": "detect_leaks=0"}
+    environment["LD_PRELOAD"] = f"{runtime} libstdc++.so.6"  # the runtime must intercept torch's exceptions
+    cases = [f"{seed}:{precision}" for seed, precision in in_turn(SEEDS)]
+    command = [sys.executable, HELPERS / "native_cases.py", *cases]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, cases), done.stderr[-4000:]
 
 
-@pytest.mark.parametrize(("cpu", "first"), [("haswell", 0), ("x86-64", 2)])
-def test_the_cases_pass_when_built_for_an_older_cpu(cpu, first):
-    if platform.machine() != "x86_64":
+BUILDS = [
+    ("DFL_DIST_CXXFLAGS", "-march=haswell"),
+    ("DFL_DIST_CXXFLAGS", "-march=x86-64"),
+    *[("CXX", "clang++")] * 2,
+]
+
+
+@pytest.mark.parametrize(("case", "build"), list(zip(in_turn(SEEDS), cycle(BUILDS))), ids=str)
+def test_the_cases_pass_for_an_older_cpu_and_by_clang(case, build, monkeypatch):
+    if "clang++" in build:
+        need("clang++")
+    elif platform.machine() != "x86_64":
         pytest.skip("this is no x86-64 machine")
-    check_in_another_process(one_in(4, SEEDS, first), DFL_DIST_CXXFLAGS=f"-march={cpu}")
+    monkeypatch.setenv(*build)
+    CHECKS[case[1]](case[0])
 
 
-def test_the_cases_pass_when_built_by_clang():
-    need("clang++")
-    check_in_another_process(one_in(2, SEEDS), CXX="clang++")
-
-
-@pytest.mark.parametrize(
-    ("seed", "precision"), list(zip(one_in(2, SEEDS, 1), ["fp32", "fp64"] * 30, strict=False))
-)
+@pytest.mark.parametrize(("seed", "precision"), in_turn(SEEDS if FULL else SEEDS[1:2]))
 def test_it_cross_compiles_for_aarch64(seed, precision):
     need("aarch64-linux-gnu-g++")
     command = ["aarch64-linux-gnu-g++", *compiler.FLAGS, f"-I{compiler.HEADERS}", "-S", "-xc++", "-", "-o-"]

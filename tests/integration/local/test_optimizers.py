@@ -1,6 +1,5 @@
 """Every optimizer and schedule against torch.optim: with every algorithm and engine, and across a resume."""
 
-import itertools
 import shutil
 from functools import partial
 
@@ -10,8 +9,8 @@ import pytest
 import reference
 import torch
 from comparison import assert_matches, convolutional, dense, pictures
-from gpu_runs import assert_like_cpu
-from sampling import FULL, one_in
+from gpu_runs import assert_like_cpu, train
+from sampling import pairs
 from torch import nn
 
 import dfl_dist
@@ -30,7 +29,7 @@ SCHEDULES = {
     "warm-exponential": {"warmup_rounds": 2},
     "warm-cosine": {"lr_schedule": "cosine", "warmup_rounds": 2},
 }
-ENGINES = ("eager", "batched", "fused", "cuda-graph", "channels-last", "native")
+ENGINES = ("eager", "batched", "fused", "channels-last", "native")
 SAM = {"algorithm": "dfedsam-mgs", "topology": "ring", "rho": 0.1, "local_epochs": 1}
 run, expected = (partial(f, data=pictures((1, 9, 4, 7, 5))) for f in (comparison.run, comparison.expected))
 
@@ -41,15 +40,6 @@ def rectified():
 
 def model_for(engine):
     return {"native": rectified, "channels-last": convolutional}.get(engine, dense)
-
-
-def combinations():
-    if FULL:
-        yield from itertools.product(OPTIMIZERS, SCHEDULES, (False, True), ENGINES, (1, 3))
-        return
-    for (number, optimizer), (turn, engine) in itertools.product(enumerate(OPTIMIZERS), enumerate(ENGINES)):
-        schedule, kept = list(SCHEDULES)[(number + turn) % 4], (number + 2 * turn) % 3 > 0
-        yield optimizer, schedule, kept, engine, 3 if (number + turn // 2) % 2 else 1
 
 
 def copy_in_round_3(line):
@@ -65,7 +55,10 @@ def resumed(keys, ranks, build, **changes):
     return whole, again
 
 
-@pytest.mark.parametrize(("optimizer", "schedule", "kept", "engine", "ranks"), list(combinations()))
+@pytest.mark.parametrize(
+    ("optimizer", "schedule", "kept", "engine", "ranks"),
+    pairs(OPTIMIZERS, SCHEDULES, (False, True), ENGINES, (1, 3)),
+)
 def test_under_sam_and_gossip_and_resumed_on_other_ranks(optimizer, schedule, kept, engine, ranks):
     keys = SAM | OPTIMIZERS[optimizer] | SCHEDULES[schedule] | {"rounds": 4, "keep_optimizer_state": kept}
     build, then = model_for(engine), "batched" if engine == "eager" else "eager"
@@ -76,17 +69,10 @@ def test_under_sam_and_gossip_and_resumed_on_other_ranks(optimizer, schedule, ke
     assert_matches(again, loop)
 
 
-def with_algorithms():
-    if FULL:
-        yield from itertools.product(BUILT_IN["algorithm"], OPTIMIZERS, (False, True), ENGINES)
-        return
-    for number, algorithm in enumerate(BUILT_IN["algorithm"]):
-        for turn, optimizer in one_in(3, enumerate(["nesterov", "adam", "adamw"]), number % 3):
-            engine = ("eager", "batched", "native", "fused", "cuda-graph")[(number + 2 * turn) % 5]
-            yield algorithm, optimizer, number % 2 == 0, engine
-
-
-@pytest.mark.parametrize(("algorithm", "optimizer", "kept", "engine"), list(with_algorithms()))
+@pytest.mark.parametrize(
+    ("algorithm", "optimizer", "kept", "engine"),
+    pairs(BUILT_IN["algorithm"], ["nesterov", "adam", "adamw"], (False, True), ("eager", "fused", "native")),
+)
 def test_with_every_algorithm_while_clients_are_absent(algorithm, optimizer, kept, engine):
     keys = {"algorithm": algorithm, "topology": "ring", "participation": 0.6, "client_dropout": 0.3}
     keys |= OPTIMIZERS[optimizer] | {"keep_optimizer_state": kept, "local_epochs": 1, "clip_norm": 0.9}
@@ -147,7 +133,7 @@ class InPartsLoop(reference.Loop):
 @pytest.mark.parametrize(
     ("optimizer", "kept", "engine", "hooked"),
     [
-        ("adam", True, "cuda-graph", False),
+        ("adam", True, "batched", False),
         ("adam", False, "fused", False),
         ("adamw", True, "native", False),
         ("nesterov", True, "native", False),
@@ -155,7 +141,6 @@ class InPartsLoop(reference.Loop):
         ("nesterov", True, "eager", True),
     ],
 )
-@pytest.mark.halved
 def test_several_trainings_a_round_in_which_only_some_parameters_move(optimizer, kept, engine, hooked):
     keys = SAM | OPTIMIZERS[optimizer] | {"algorithm": f"{__name__}:InParts", "hooked": hooked, "rounds": 4}
     keys |= {"keep_optimizer_state": kept, "engine": engine}
@@ -195,9 +180,9 @@ def test_a_checkpoint_holds_torchs_own_state_for_each_client():
 def biased_before_a_norm():
     """The first bias has no gradient but for rounding, and Adam's first step is the sign of that."""
     block = nn.Conv2d(3, 4, 1), nn.GroupNorm(4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
-    return nn.Sequential(*block, nn.Flatten(), nn.Linear(4, 3))
+    return nn.Sequential(*block, nn.Flatten(), nn.Linear(4, 4))
 
 
-def test_adam_does_not_make_the_start_reject_a_sound_engine():
-    keys = SAM | {"optimizer": "adamw", "lr": 0.01, "rounds": 1, "precision": "fp32", "engine": "batched"}
-    assert run(keys, build=biased_before_a_norm).summary["resolved"]["engine"] == "batched"
+def test_adam_does_not_make_a_gpus_first_step_reject_a_sound_engine():
+    keys = {"optimizer": "adamw", "lr": 0.01, "rounds": 1, "precision": "fp32", "engine": "batched"}
+    assert train("cuda", biased_before_a_norm, keys=keys).summary["resolved"]["engine"] == "batched"

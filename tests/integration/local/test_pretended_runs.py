@@ -14,10 +14,8 @@ from engine_cases import convolutional, dense
 from gpu_runs import KEYS, arrays, assert_like_cpu, assert_same_result, train
 from odd_models import ODD, Wired
 from pretended_gpu import PretendedGpu
-from sampling import one_in
 from standing_ranks import on_ranks
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import dfl_dist
 from dfl_dist import cli
@@ -46,17 +44,9 @@ def with_dropout():
     return convolutional(nn.Dropout(0.3))
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "ranks"),
-    [(name, ranks) for ranks in (1, 2) for name in one_in(2, BUILT_IN["algorithm"], ranks - 1)],
-)
-def test_every_algorithm(algorithm, ranks):
-    assert_like_cpu(ranks=ranks, **keys_of(algorithm))
-
-
-@pytest.mark.parametrize("algorithm", one_in(3, BUILT_IN["algorithm"]))
-def test_every_algorithm_resumes_on_the_other_device(algorithm):
-    assert_like_cpu(devices=("cuda", "cpu", "cuda"), engine="eager", **keys_of(algorithm))
+@pytest.mark.parametrize("algorithm", BUILT_IN["algorithm"])
+def test_every_algorithm_on_two_ranks_and_resumed_on_the_other_device(algorithm):
+    assert_like_cpu(ranks=2, devices=("cpu", "cuda"), engine="cuda-graph", **keys_of(algorithm))
 
 
 @pytest.mark.parametrize(
@@ -100,8 +90,8 @@ def test_a_kept_optimizer_state_leaves_that_layout_for_the_checkpoint():
 
 def test_hooks_never_see_that_layout():
     keys = PUSH_SUM | {"head": "4", "rounds": 1}
-    run = assert_like_cpu(convolutional, engine="compiled", expected="cuda-graph", **keys)
-    assert "hooks must see them in order" in run.log
+    with pytest.raises(dfl_dist.InputError, match="hooks must see them in order"):
+        train("cuda", convolutional, keys=keys | {"engine": "compiled"})
 
 
 def test_only_full_batches_are_compiled():
@@ -134,72 +124,30 @@ def test_dropout_is_captured_with_eagers_masks(keys):
     assert assert_like_cpu(with_dropout, engine="cuda-graph", **{"rho": 0.1} | keys).captures == 1
 
 
-def _checkpointed_dropout(model, x):
-    return checkpoint(lambda x: model.b(model.drop(model.a(x))), x, use_reentrant=False)
+@pytest.mark.parametrize("name", ["tied", "resnet", "reads_its_parameters"])
+def test_users_graphs_are_captured(name):
+    assert_like_cpu(ODD[name], engine="cuda-graph", clients=2, local_epochs=None, local_steps=2)
 
 
 def _stochastic_depth(model, x):
     return model.both(x) * (random.random() if model.training else 1)
 
 
-def _noise_from_the_host(model, x):
-    return model.both(x) + model.training * float(torch.rand(()))
-
-
-def _keeping(model, x):
-    model.last = model.both(model.drop(x))
-    return model.last
-
-
-def _warming_up(model, x):
-    model.calls += 1
-    return model.both(model.drop(x))
-
-
-CAPTURED = ["checkpointed", "reentrant", "assigns_weights", "hooks_an_activation", "reassigns_a_buffer"]
-CAPTURED += [
-    "frozen_teacher_that_follows",
-    "tied",
-    "attention",
-    "folding",
-    "resnet",
-    "complex_valued",
-]
-MODELS = {name: ODD[name] for name in CAPTURED} | {
-    "checkpointed_dropout": lambda: Wired(_checkpointed_dropout, drop=nn.Dropout())
-}
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_odd_models_are_captured(name):
-    assert_like_cpu(MODELS[name], engine="cuda-graph", clients=2, local_epochs=None, local_steps=2)
-
-
 @pytest.mark.parametrize(
-    ("build", "reason"),
+    ("build", "keys", "reason"),
     [
-        (ODD["module_hooks"], "hooks"),
-        (lambda: Wired(_keeping, drop=nn.Dropout()), "keeps an activation"),
-        (lambda: Wired(_stochastic_depth), "random numbers on the CPU"),
-        (lambda: Wired(_noise_from_the_host), "random numbers on the CPU"),
-        (lambda: Wired(_warming_up, calls=0, drop=nn.Dropout()), "its own attributes"),
-        (lambda: Wired(lambda m, x: m.both(x / 255 if x.max() > 100 else x)), "synchronizing"),
-        (
-            lambda: Wired(lambda m, x: m.cell(x[:, None])[0][:, 0], cell=nn.GRU(192, 4, 2, dropout=0.5)),
-            "recurrent",
-        ),
+        (ODD["module_hooks"], {}, "hooks"),
+        (ODD["complex_valued"], {}, "complex"),
+        (ODD["frozen_teacher_that_follows"], {}, "calls data"),
+        (lambda: Wired(_stochastic_depth), {}, "random numbers"),
+        (lambda: Wired(lambda m, x: m.both(x / 255 if x.max() > 100 else x)), {}, "call of max"),
+        (dense, {"loss": nn.CrossEntropyLoss(reduction="sum")}, "the loss"),
     ],
 )
-def test_what_a_replay_would_skip_is_not_captured(caplog, build, reason):
-    run = assert_like_cpu(build, expected="eager", clients=2, rounds=1)
+def test_what_a_replay_might_skip_is_not_captured(caplog, build, keys, reason):
+    run = assert_like_cpu(build, expected="eager", clients=2, rounds=1, **keys)
     assert not run.replays
     assert any("cuda-graph is not used" in line and reason in line for line in caplog.messages)
-
-
-def test_a_generator_of_the_models_own_is_not_frozen(caplog):
-    rng = np.random.default_rng(0)
-    run = train("cuda", lambda: Wired(lambda m, x: m.both(x) * rng.random()), keys={"rounds": 1})
-    assert not run.replays and "generator of its own" in caplog.text
 
 
 def _labels_with_a_gap():
@@ -294,10 +242,9 @@ def _doctor():
     return code, {check["part"]: check for check in json.loads(Path("doctor.json").read_text())["checks"]}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_doctor(ranks):
+def test_the_doctor_on_two_ranks():
     np.savez("data.npz", **small_runs.arrays())
-    code, checks = on_ranks(ranks, _doctor)
+    code, checks = on_ranks(2, _doctor)
     assert code == 0, [check for check in checks.values() if check["status"] == "failed"]
     assert "Pretended GPU" in checks["devices"]["text"] and "cuda-graph" in checks["time"]["text"]
     assert {checks[f"engine {name}"]["status"] for name in ("cuda-graph", "compiled", "batched")} == {"ok"}

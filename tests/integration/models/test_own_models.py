@@ -12,7 +12,6 @@ from torch.ao.quantization import MovingAveragePerChannelMinMaxObserver
 from torch.nn import functional
 
 import dfl_dist
-from dfl_dist.local import choose
 
 SIZES = (3, 10, 7)
 DATA = arrays(lambda rng, count: rng.normal(size=(count, 3, 8, 8)), SIZES)
@@ -89,6 +88,8 @@ def test_a_model_trains_as_in_a_plain_loop(name):
         assert gap(dfl_dist.load_weights(result.out, 1), wanted) < 1e-9, engine
         assert torch.equal(vector(given.state_dict().values()), first) and given.training
         assert all(weight.grad is None for weight in given.parameters())
+        if result.summary["resolved"]["engine"] == "eager":
+            break
     with torch.no_grad():
         theirs = scores(wanted.eval()(test))
         torch.testing.assert_close(scores(result.model(test)), theirs, rtol=1e-8, atol=1e-9)
@@ -96,29 +97,15 @@ def test_a_model_trains_as_in_a_plain_loop(name):
     assert result.metrics[-1]["test_loss"] == pytest.approx(float(loss), rel=1e-8)
 
 
-@pytest.mark.parametrize("name", ["checkpointed", "gives_a_mapping", "forward_in_a_closure"])
+@pytest.mark.parametrize("name", ["gives_a_mapping", "forward_in_a_closure"])
 def test_a_chain_in_any_wrapping_keeps_its_fast_engine(name):
-    result = train(seeded(ODD[name]))
-    assert result.summary["resolved"]["engine"] == "fused"
-
-
-@pytest.mark.parametrize(
-    "name", ["checkpointed_and_scaled", "weight_in_a_list", "clamps_weights_later", "gradient_hooks"]
-)
-@pytest.mark.parametrize("engine", ["batched", "fused", "compiled", "cuda-graph"])
-def test_an_engine_that_is_asked_for_agrees_or_gives_way(name, engine, monkeypatch):
-    """The comparison of one step is switched off, since it would miss a fault that shows later."""
-    monkeypatch.setitem(choose._TOLERANCE, "fp64", np.inf)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    result = train(seeded(ODD[name]), engine=engine)
-    assert gap(dfl_dist.load_weights(result.out), plain_loop(ODD[name])[0]) < 1e-9
+    assert train(seeded(ODD[name])).summary["resolved"]["engine"] == "fused"
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name", ["complex_valued", "scripted", "frozen_teacher_that_follows", "sparse_parts"]
 )
-@pytest.mark.halved
 def test_odd_tensors_survive_sam_three_ranks_and_a_resume(name):
     keys = KEYS | {"rho": 0.1, "topology": "ring", "rounds": 3}
     whole = run(keys, 3, Named(name), DATA)
@@ -314,6 +301,7 @@ REFUSED = [
     (lambda: Wired(_remembering), "earlier calls left in self.memory.*register_buffer"),
     (lambda: Wired(_starting_from_data, ready=False), "earlier calls left in self.ready"),
     (lambda: Wired(_growing), "makes late.bias in forward"),
+    (lambda: Wired(lambda m, x: (m.a(x), m.both(x))), "Put the scores first"),
     (_batch_in_a_buffer, "shape of last changes"),
     (_view_of_a_weight, "second tensor on the memory of a.weight"),
     (_tied_by_memory, "second tensor on the memory of c.weight"),
@@ -345,24 +333,93 @@ def _counting(model, x):
         (lambda: Wired(_counting, calls=0), "counts its calls in self.calls"),
         (lambda: Wired(lambda m, x: m.rest[0](m.both(x)), rest=[nn.Linear(4, 4).double()]), "nn.ModuleList"),
         (lambda: Wired(lambda m, x: m.both(x + np.random.default_rng().normal())), "global generator"),
-        (lambda: Wired(lambda m, x: (m.a(x), m.both(x))), "Put the scores first"),
     ],
 )
 def test_what_may_be_a_mistake_is_warned_of(build, warning, caplog):
     assert train(build()).summary["resolved"]["engine"] != "fused" and warning in caplog.text
 
 
-@pytest.mark.parametrize("is_buffer", [True, False])
-def test_a_shared_tensor_that_changes_later_stops_the_run(is_buffer):
+def changing_rarely(peak):
     def wiring(model, x):
         if len(x) == 2 and model.training:
             model.peak.copy_(x.max())
-        return model.both(x)
+        return model.both(x) * (1 + model.peak.clone())
 
-    model = Wired(wiring)
-    model.peak = nn.Buffer(torch.zeros(())) if is_buffer else nn.Parameter(torch.zeros(()), False)
+    return Wired(wiring, peak=peak)
+
+
+def test_a_buffer_that_changes_rarely_is_each_clients_own():
+    def build():
+        return changing_rarely(nn.Buffer(torch.zeros(()).double()))
+
+    (wanted, *_) = plain_loop(build)
+    assert wanted.peak > 0 and gap(dfl_dist.load_weights(train(seeded(build)).out), wanted) < 1e-9
+
+
+@pytest.mark.parametrize(
+    "peak", [nn.Buffer(torch.zeros(()), persistent=False), nn.Parameter(torch.zeros(()), False)]
+)
+def test_a_shared_tensor_that_changes_later_stops_the_run(peak):
     with pytest.raises(dfl_dist.InputError, match="peak has changed in training"):
-        train(model)
+        train(changing_rarely(peak))
+
+
+def test_constant_buffers_of_an_unknown_model_are_neither_sent_nor_rounded():
+    model = Wired(
+        lambda m, x: m.both(x.flip(1)) * (m.mask == 0.7), mask=nn.Buffer(torch.full((4,), 0.7).double())
+    )
+    result = train(model, algorithm="fedavg", participation=1.0)
+    assert (result.model.mask == model.mask).all()
+    assert result.metrics[-1]["client_bytes"] == 3 * 8 * sum(p.numel() for p in model.parameters())
+
+
+class Switched(nn.Module):
+    """Its forward reads a flag from outside the module."""
+
+    is_doubled = False
+
+    def __init__(self):
+        super().__init__()
+        self.layers = plain()
+
+    def forward(self, x):
+        return 2 * self.layers(x) if Switched.is_doubled else self.layers(x)
+
+
+BUILT = []
+
+
+def kept(input_shape, num_classes, is_own: bool = False):
+    BUILT.append(Switched() if is_own else nn.Sequential(nn.Dropout(0), *plain()))
+    return BUILT[-1]
+
+
+SWITCHES = {
+    "a flag": (True, lambda model: setattr(Switched, "is_doubled", True)),
+    "dropout": (False, lambda model: setattr(model[0], "p", 0.5)),
+    "freezing": (False, lambda model: model[2].requires_grad_(False)),
+    "a hook": (False, lambda model: model[2].register_forward_hook(lambda *call: 2 * call[2])),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_model_that_a_callback_changes_leaves_its_engine(name, monkeypatch):
+    is_own, switch = SWITCHES[name]
+
+    def trained(engine, callback=lambda line: line["round"] == 1 and switch(BUILT[-1]) and None):
+        monkeypatch.setattr(Switched, "is_doubled", False)
+        keys = KEYS | {"model": f"{__name__}:kept", "is_own": is_own, "engine": engine, "rounds": 3}
+        result = dfl_dist.train(dfl_dist.Config(**keys, overwrite=True), dataset=DATA, callback=callback)
+        return dfl_dist.load_weights(result.out), result.summary["resolved"]["engine"]
+
+    (unchanged, fast), (ours, engine), (wanted, _) = trained("auto", None), trained("auto"), trained("eager")
+    assert (fast, engine) == ("fused", "eager") and distance(ours, wanted) < 1e-12 < 1e-4 < distance(
+        ours, unchanged
+    )
+    with pytest.raises(
+        dfl_dist.InputError, match="engine=fused cannot run: the model's mode or flags have changed"
+    ):
+        trained("fused")
 
 
 def always_dropping():

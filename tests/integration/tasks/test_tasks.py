@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from comparison import assert_same_run, distance, refusal, run
+from sampling import pairs
 from sklearn import metrics
 from task_cases import CASES, Model, data, dense
 from torch import nn
@@ -56,7 +57,7 @@ def plain_loop(kind, mixing):
 RING = (torch.eye(4) + torch.eye(4).roll(1, 0) + torch.eye(4).roll(-1, 0)).double() / 3
 
 
-@pytest.mark.parametrize("engine", ["eager", "auto", "batched", "cuda-graph"])
+@pytest.mark.parametrize("engine", ["eager", "auto", "batched"])
 @pytest.mark.parametrize("kind", CASES)
 def test_a_task_trains_as_a_plain_loop(kind, engine):
     outcome = trained(kind, engine=engine)
@@ -136,7 +137,7 @@ def test_every_metric_for_the_run_and_for_each_client(kind, ranks):
             measured(kind, mean, *samples(kind, "test", client)), rel=1e-9, nan_ok=True
         )
     assert_has(line, "personal_", defined_means(own))
-    headline = TASKS[CASES[kind][0]].headline
+    headline = TASKS[CASES[kind][0]]([]).headline
     overall = [measured(kind, model, *samples(kind, "test"))[headline] for model in models]
     worst = max(overall) if headline in ("rmse", "perplexity") else min(overall)
     assert_has(
@@ -145,9 +146,12 @@ def test_every_metric_for_the_run_and_for_each_client(kind, ranks):
     assert outcome.summary["headline"] == f"test_{headline}"
 
 
-@pytest.mark.parametrize("kind", ["two classes", "two targets", "next-token"])
-@pytest.mark.parametrize("algorithm", ["dfedsam-mgs", "scaffold", "dispfl", "local", "pooled"])
-@pytest.mark.halved
+@pytest.mark.parametrize(
+    ("kind", "algorithm"),
+    pairs(
+        ["two classes", "two targets", "next-token"], ["dfedsam-mgs", "scaffold", "dispfl", "local", "pooled"]
+    ),
+)
 def test_a_task_with_validation_is_the_same_on_three_ranks(kind, algorithm):
     keys = {"algorithm": algorithm, "val_fraction": 0.3}
     alone, together = trained(kind, **keys), trained(kind, 3, **keys)
@@ -256,7 +260,7 @@ def test_the_transformer_is_causal_and_trains_alike_on_every_engine():
     assert ((model(x) - model(other)).abs().amax(2) > 1e-6).tolist() == [[False] * 4 + [True] * 3] * 2
     assert sum(p.numel() for p in Transformer((64,), 65).parameters()) == 112_577
     keys = KEYS | {"task": "next-token", "model": "transformer", "rho": 0.1}
-    assert_same_run(*(run(keys | {"engine": e}, 1, None, data("next-token")) for e in ("auto", "eager")))
+    assert_same_run(*(run(keys | {"engine": e}, 1, None, data("next-token")) for e in ("batched", "eager")))
 
 
 def test_evaluation_keeps_no_scores(monkeypatch):

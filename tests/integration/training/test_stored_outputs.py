@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from gpu_runs import assert_like_cpu
-from sampling import FULL
 from torch import nn
 from torch.nn import functional
 
@@ -23,8 +22,6 @@ KEYS = {"algorithm": "dfedsam", "topology": "ring", "local_epochs": 2, "rounds":
 class Net(nn.Module):
     """A body and a head. `rest` joins them, given the model, the body's outputs and the inputs."""
 
-    samples_seen = 0
-
     def __init__(self, rest=lambda net, h, x: net.head(h)):
         super().__init__()
         self.head, self.rest = nn.Linear(16, 3), rest
@@ -34,7 +31,6 @@ class Net(nn.Module):
         self.last, self.norm, self.dropout = nn.Linear(48, 16), nn.BatchNorm1d(16), nn.Dropout(0.3)
 
     def forward(self, x):
-        Net.samples_seen += len(x)
         return self.rest(self, self.last(self.body(x)), x)
 
 
@@ -49,10 +45,10 @@ def head_of_dense():
 
 
 ALGORITHMS = [{"algorithm": name} for name in ("scaffold", "kgt", "pooled", "local", "fedsam", "dpsgd")]
-ENGINES = [{"engine": name} for name in ("eager", "batched", "fused", "native", "channels-last")]
+ENGINES = [{"engine": name} for name in ("eager", "batched", "fused", "channels-last")]
 
 
-@pytest.mark.parametrize("keys", ALGORITHMS[: None if FULL else 3] + ENGINES[: None if FULL else 4], ids=str)
+@pytest.mark.parametrize("keys", ALGORITHMS + ENGINES, ids=str)
 def test_training_the_head_equals_the_plain_loop(keys):
     run = comparison.run(KEYS | keys, ranks=3 if "algorithm" in keys else 1)
     assert stores(run) and keys.get("engine") in (None, run.summary["resolved"]["engine"])
@@ -66,12 +62,13 @@ RESTS = {
     "skip": lambda net, h, x: net.head(h) + x.flatten(1)[:, :3],
     "batch mean": lambda net, h, x: net.head(h - h.mean(0)),
     "batch size": lambda net, h, x: net.head(h).reshape(len(x), 3),
+    "few samples": lambda net, h, x: net.head(h) * (1 if len(x) > 1 else -1),
     "python noise": lambda net, h, x: net.head(h * (1 + random.random())),
     "mode": lambda net, h, x: net.head(h if net.training else 2 * h),
     "branch": lambda net, h, x: s / 2 if (s := net.head(h)).abs().max() > 0.7 else s,
     "rare samples": lambda net, h, x: net.head(h) / 2 if (x[:, 0, 0, 0] > 2).any() else net.head(h),
 }
-STORED = {"dropout", "functions", "statistics"}
+STORED = {"dropout", "functions", "statistics", "batch size", "mode"}
 
 
 @pytest.mark.parametrize("name", RESTS)
@@ -88,13 +85,72 @@ def test_the_result_is_that_of_the_whole_model(name):
     comparison.assert_same_run(ours, whole)
 
 
-def test_each_sample_passes_the_first_part_once_however_long_the_run():
-    seen = []
+def test_each_sample_passes_the_first_part_once_however_long_the_run(monkeypatch):
+    """Each round traces the model too, on two samples."""
+    sizes, conv2d, seen = [], functional.conv2d, []
+    monkeypatch.setattr(functional, "conv2d", lambda x, *rest: sizes.append(y := conv2d(x, *rest)) or y)
     for rounds in 1, 3:
-        Net.samples_seen = 0
         comparison.run(KEYS | {"rounds": rounds, "client_eval_every": 1}, build=Net)
-        seen.append(Net.samples_seen)
-    assert seen[0] == seen[1]
+        seen.append(sum(len(y) for y in sizes if len(y) > 2))
+        sizes.clear()
+    assert seen[0] == seen[1] > sum(comparison.SIZES)
+
+
+def test_a_change_to_the_model_stops_a_run_on_stored_outputs():
+    factor = [1]
+
+    def build():
+        return Net(lambda net, h, x: net.head(factor[0] * h))
+
+    message = comparison.refusal(KEYS, build=build, callback=lambda line: factor.insert(0, 2))
+    assert "flags have changed" in message and "in_memory=false" in message
+
+
+def _transformers(kind, head):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, vocab_size=11, image_size=8, patch_size=4, num_labels=3
+    )
+    return getattr(transformers, f"AutoModelFor{head}Classification").from_config(config)
+
+
+def _timm(name, **sizes):
+    import timm
+
+    return timm.create_model(name, num_classes=3, **sizes)
+
+
+LIBRARIES = {
+    "bert": (lambda: _transformers("bert", "Sequence"), "*pooler*,head"),
+    "distilbert": (lambda: _transformers("distilbert", "Sequence"), "pre_classifier,head"),
+    "roberta": (lambda: _transformers("roberta", "Sequence"), "classifier"),
+    "vit": (lambda: _transformers("vit", "Image"), "head"),
+    "timm's vit": (lambda: _timm("test_vit", img_size=8, patch_size=4, embed_dim=8), "blocks.5,head"),
+    "timm's resnet": (lambda: _timm("test_resnet", channels=(4, 4, 4, 4)), "layer4,head"),
+}
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_librarys_network_is_cut_where_its_training_begins(name):
+    build, finetune = LIBRARIES[name]
+    images = comparison.arrays(lambda rng, count: rng.normal(size=(count, 3, 8, 8)), (8, 8, 8))
+    data = bundle_cases.classified() if "bert" in name else images
+    keys = KEYS | {
+        "finetune": finetune,
+        "partition": "iid",
+        "clients": 2,
+        "local_epochs": 1,
+        "batch_size": 12,
+    }
+    ours, whole = (
+        comparison.run(keys | {"in_memory": each, "rounds": 1}, build=build, data=data)
+        for each in (True, False)
+    )
+    assert stores(ours)
+    assert comparison.distance(*(dfl_dist.load_weights(run.out) for run in (ours, whole))) < 1e-9
+    assert ours.lines[-1]["test_loss"] == pytest.approx(whole.lines[-1]["test_loss"], rel=1e-6)
 
 
 def test_a_resume_may_change_the_ranks_and_stop_storing():

@@ -25,7 +25,7 @@ import dfl_dist
 from dfl_dist.algorithms.variates import Scaffold
 
 SAM = {"algorithm": "dfedsam", "topology": "ring", "rho": 0.2, "local_epochs": 1}
-ENGINES = ["eager", "batched", "fused", "cuda-graph"]
+ENGINES = ["eager", "batched", "fused"]
 
 
 class Counting(dfl_dist.Algorithm):
@@ -69,16 +69,17 @@ def test_more_ranks_than_clients_are_refused():
     assert "more ranks (3) than clients (2)" in refusal(SAM, 3, data=pictures([5, 5]))
 
 
-def no_slope(outputs, labels):
-    return 0 * outputs.sum(dim=1)
-
-
 @pytest.mark.parametrize("adaptive", [False, True])
 @pytest.mark.parametrize(
-    ("engine", "precision"), [*((engine, "fp32") for engine in ENGINES[:3]), ("eager", "bf16")]
+    ("engine", "precision"), [*((engine, "fp32") for engine in ENGINES), ("eager", "bf16")]
 )
 def test_a_zero_gradient_gives_no_shift_and_no_nan(engine, precision, adaptive):
-    keys = SAM | {"loss": f"{__name__}:no_slope", "weight_decay": 0.0, "clip_norm": 1.0, "rounds": 1}
+    keys = SAM | {
+        "loss": nn.CrossEntropyLoss(torch.zeros(3), reduction="none"),
+        "weight_decay": 0.0,
+        "clip_norm": 1.0,
+        "rounds": 1,
+    }
     outcome = run(keys | {"engine": engine, "precision": precision, "adaptive_sam": adaptive})
     assert outcome.summary["resolved"]["engine"] == engine
     assert distance(dfl_dist.load_weights(outcome.out, 3), seeded(dense).state_dict()) < 1e-6
@@ -96,7 +97,7 @@ def test_norms_are_taken_in_float32_under_bf16():
     ("keys", "ranks"),
     [
         ({"Q": 3, "chebyshev": True, "adaptive_sam": True}, 3),
-        ({"algorithm": "kgt", "client_dropout": 0.3, "engine": "cuda-graph"}, 1),
+        ({"algorithm": "kgt", "client_dropout": 0.3, "engine": "eager"}, 1),
         ({"algorithm": "dispfl"}, 1),
         ({"algorithm": "fedsam", "participation": 0.3, "server_lr": 1.7}, 3),
         ({"algorithm": "scaffold", "participation": 0.5, "server_lr": 0.5, "client_dropout": 0.2}, 1),

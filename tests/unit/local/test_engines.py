@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from engine_cases import RULES, arrays, assert_like_eager, convolutional, dense, moves, rank_for
+from sampling import pairs
 from torch import nn
 from torchvision.transforms.v2 import functional as images
 
@@ -14,8 +15,6 @@ from dfl_dist.federation.round import Round
 from dfl_dist.federation.verbs import Federation
 from dfl_dist.local import engine as engines
 from dfl_dist.local import schedule
-from dfl_dist.local.low_rank import LowRankStep
-from dfl_dist.local.registry import ENGINES
 from dfl_dist.local.schedule import Sampling
 from dfl_dist.training.preparation.plan import plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
@@ -41,15 +40,13 @@ class Viewing(nn.Module):
         return self.head(self.conv(x).view(len(x), -1))
 
 
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("slots", [3, 128])
-@pytest.mark.parametrize("engine", ["fused", "batched", "cuda-graph"])
+@pytest.mark.parametrize(("engine", "slots", "rule"), pairs(["fused", "batched"], [3, 128], RULES))
 def test_groups_of_unequal_clients_train_as_each_would_alone(monkeypatch, engine, slots, rule):
     monkeypatch.setattr(engines, "MAX_SLOTS", slots)
     assert_like_eager(dense, engine, **RULES[rule])
 
 
-@pytest.mark.parametrize("engine", ["channels-last", "batched", "cuda-graph"])
+@pytest.mark.parametrize("engine", ["channels-last", "batched"])
 def test_a_convolutional_model(engine):
     assert_like_eager(lambda: convolutional(nn.GroupNorm(2, 4)), engine, **RULES["sam"])
 
@@ -58,16 +55,17 @@ def test_the_compiled_engine():
     assert_like_eager(dense, "compiled", **RULES["sam"])
 
 
-def test_without_a_compiler_the_next_engine_trains(monkeypatch, caplog):
-    def compile_without_compiler(function, **_):
-        def fail(*_):
-            raise RuntimeError("No working C++ compiler found")
+def test_a_view_of_images_trains_in_another_layout():
+    assert_like_eager(Viewing, "auto", "channels-last")
 
-        return fail
 
-    monkeypatch.setattr(torch, "compile", compile_without_compiler)
-    assert_like_eager(convolutional, "compiled", "channels-last")
-    assert "compiled is not used" in caplog.text and "C++ compiler" in caplog.text
+def test_compiled_without_a_compiler_is_refused(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
+    with pytest.raises(dfl_dist.InputError, match=r"engine=compiled cannot run: .*C\+\+ compiler"):
+        rank_for(convolutional, engine="compiled")
 
 
 @pytest.mark.parametrize(
@@ -78,38 +76,54 @@ def test_without_a_compiler_the_next_engine_trains(monkeypatch, caplog):
         (lambda m, x: m.c(m.b(torch.tanh(m.a(x)))).relu(), "fused"),
         (lambda m, x: m.c(m.b(h := m.a(x).tanh()) + h), "batched"),
         (lambda m, x: m.c(m.b(m.a(x.mul_(1.001)))), "batched"),
-        (lambda m, x: m.c(m.a(x)), "batched"),  # b is unused, and only decays
+        (lambda m, x: m.c(m.a(x)), "batched"),
         (lambda m, x: m.c(m.b(m.a(x).detach())), "batched"),
-        (lambda m, x: m.c(m.b(torch.no_grad()(m.a)(x))), "batched"),
         (lambda m, x: m.c(m.b(m.b(m.a(x)).relu())), "batched"),
         (lambda m, x: m.c(m.b(m.a(x)) @ m.b.weight), "batched"),
         (lambda m, x: m.c(m.b(m.a(x)[:, None].expand(-1, 2, -1)).mean(1)), "batched"),
+        (lambda m, x: m.c(m.b(torch.no_grad()(m.a)(x))), "eager"),
         (lambda m, x: m.c(m.b(m.a(x - 1e-3 * x.mean(0)))), "eager"),
         (lambda m, x: m.c(m.b(m.a(x / 255 if x.max() > 100 else x))), "eager"),
     ],
 )
 def test_auto_picks_by_what_the_model_does(wiring, expected):
-    assert_like_eager(lambda: Custom(wiring), "auto", expected, **RULES["sam"])
+    keys = RULES["adaptive with momentum"] | {"local_epochs": None, "local_steps": 2}
+    assert_like_eager(lambda: Custom(wiring), "auto", expected, **keys)
+
+
+def normed(width=24):
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, width), nn.LayerNorm(width), nn.Linear(width, 4))
 
 
 @pytest.mark.parametrize(
-    ("build", "engine", "expected", "reason"),
+    ("width", "keys", "expected"),
     [
-        (lambda: dense(nn.Dropout()), "batched", "eager", "random numbers"),
-        (lambda: convolutional(nn.BatchNorm2d(4)), "batched", "channels-last", "statistics"),
-        (lambda: dense(nn.LayerNorm(24)), "fused", "batched", "layer_norm"),
-        (Viewing, "channels-last", "eager", "first step failed"),
+        (24, {}, "batched"),
+        (1000, {}, "eager"),
+        (24, {"clients": 2}, "eager"),
+        (24, {"algorithm": "fedavg", "participation": 0.2}, "eager"),
+        (24, {"algorithm": "pooled"}, "eager"),
     ],
 )
-def test_an_engine_that_cannot_train_a_model_says_why(caplog, build, engine, expected, reason):
-    assert_like_eager(build, engine, expected)
-    assert f"engine {engine} is not used" in caplog.text and reason in caplog.text
+def test_auto_batches_only_many_clients_of_a_small_model(width, keys, expected):
+    keys = {"partition": "iid", "clients": 10, "rounds": 2} | keys
+    assert rank_for(lambda: normed(width), **keys).engines.engine.name == expected
 
 
-def test_an_engine_with_a_wrong_step_is_caught_at_the_start(monkeypatch, caplog):
-    monkeypatch.setattr(LowRankStep, "__call__", lambda self, lane, batch: lane.y.mul_(0.99))
-    assert_like_eager(dense, "fused", "batched")
-    assert "differs from eager's" in caplog.text
+@pytest.mark.parametrize(
+    ("build", "engine", "reason"),
+    [
+        (lambda: dense(nn.Dropout()), "batched", "random numbers"),
+        (lambda: convolutional(nn.Dropout()), "channels-last", "random numbers"),
+        (lambda: convolutional(nn.BatchNorm2d(4)), "batched", "statistics"),
+        (normed, "fused", "layer_norm"),
+        (dense, "cuda-graph", "needs a GPU"),
+        (lambda: Custom(lambda m, x: m.c(m.a(x.flip(1)))), "compiled", "calls flip"),
+    ],
+)
+def test_a_named_engine_that_cannot_run_is_refused_with_the_reason(build, engine, reason):
+    with pytest.raises(dfl_dist.InputError, match=f"engine={engine} cannot run: .*{reason}"):
+        rank_for(build, engine=engine)
 
 
 def test_gradients_that_cancel_give_sam_no_huge_shift():
@@ -119,14 +133,13 @@ def test_gradients_that_cancel_give_sam_no_huge_shift():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(50, 30), nn.Linear(30, 2, bias=False))
     nn.init.zeros_(model[1].weight)
-    config = dfl_dist.Config(clients=1, local_steps=1, rho=0.01, weight_decay=0, engine="eager")
+    config = dfl_dist.Config(clients=1, local_steps=1, rho=0.01, weight_decay=0, engine="fused")
     rank = set_up_rank(plan_run(config, model=model, dataset=data), World(torch.device("cpu")))
-    rank.engines.engine = ENGINES["fused"](rank.work)  # the check at the start would reject it here
     fed = Federation(Round(rank, 1))
     assert (fed.train(fed.initial) - fed.initial).norm() < 0.01
 
 
-@pytest.mark.parametrize("engine", ["eager", "batched", "channels-last", "cuda-graph"])
+@pytest.mark.parametrize("engine", ["eager", "batched", "channels-last"])
 def test_bf16_trains_fp32_weights_close_to_fp32(engine):
     low = moves(rank := rank_for(convolutional, engine=engine, precision="bf16", local_epochs=1))
     full = moves(rank_for(convolutional, engine="eager", precision="fp32", local_epochs=1))
@@ -176,7 +189,7 @@ def test_the_counts_of_a_schedule_are_those_of_its_batches(seed):
         assert len(set(epoch := seen[first : first + used])) == len(epoch) and epoch.max() < samples
 
 
-@pytest.mark.parametrize("engine", ["eager", "fused", "cuda-graph"])
+@pytest.mark.parametrize("engine", ["eager", "fused", "batched"])
 def test_a_schedule_that_is_padded_a_few_steps_at_a_time_trains_alike(monkeypatch, engine):
     whole = moves(rank_for(dense, engine=engine))
     monkeypatch.setattr(schedule, "_PADDED_AT_ONCE", 3 * 8)

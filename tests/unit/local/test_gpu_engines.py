@@ -44,14 +44,13 @@ def test_a_missing_upload_is_caught(monkeypatch):
         lambda y: torch.tensor(1.0, device=y.device),
     ],
 )
-def test_a_wait_inside_the_step_is_caught(monkeypatch, caplog, wait):
+def test_a_wait_inside_the_step_is_caught(monkeypatch, wait):
     step = Step.__call__
     monkeypatch.setattr(
         Step, "__call__", lambda self, space, batch: (wait(space.y), step(self, space, batch))
     )
-    with PretendedGpu():
-        assert rank_for(dense, "cuda", engine="cuda-graph").engines.engine.name == "batched"
-    assert "cuda-graph is not used" in caplog.text and "synchronizing" in caplog.text
+    with PretendedGpu(), pytest.raises(dfl_dist.InputError, match=r"cuda-graph cannot run: .*synchronizing"):
+        rank_for(dense, "cuda", engine="cuda-graph")
 
 
 def test_a_value_that_a_graph_freezes_is_caught(monkeypatch):
@@ -91,9 +90,7 @@ def _with_an_invalidated_capture(version):
         patch.object(torch, "__version__", TorchVersion(version)),
     ):
         try:
-            return train("cuda", keys=BRIEF | {"engine": "cuda-graph", "out": version}).summary["resolved"][
-                "engine"
-            ]
+            return train("cuda", keys=BRIEF | {"out": version}).summary["resolved"]["engine"]
         except RunError as error:
             return str(error)
 
@@ -101,20 +98,22 @@ def _with_an_invalidated_capture(version):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_capture_that_cannot_end_stops_the_run_only_on_an_old_torch(ranks):
     assert "Set engine=eager" in on_ranks(ranks, _with_an_invalidated_capture, "2.11.0+cu130")
-    assert on_ranks(ranks, _with_an_invalidated_capture, "2.13.0+cu130") == "batched"
+    assert on_ranks(ranks, _with_an_invalidated_capture, "2.13.0+cu130") != "cuda-graph"
 
 
 def _limited(y, own):
     return y if y.norm() < 3 else 0.9 * y
 
 
-def test_a_hook_that_cannot_be_captured_is_launched_anew(caplog):
+def test_a_hook_that_cannot_be_captured_takes_another_engine_unless_the_graph_is_named():
     with PretendedGpu():
-        ours = moves(rank_for(dense, "cuda", engine="cuda-graph"), project=_limited)
-    torch.testing.assert_close(
-        ours, moves(rank_for(dense, engine="eager"), project=_limited), rtol=0, atol=1e-12
-    )
-    assert caplog.text.count("cannot be a CUDA graph") == 1
+        rank = rank_for(dense, "cuda", rounds=1)
+        ours = moves(rank, project=_limited)
+        assert (rank.engines.engine.name, rank.engines.stand_in.name) == ("cuda-graph", "batched")
+        with pytest.raises(dfl_dist.InputError, match="hooks cannot be a CUDA graph"):
+            moves(rank_for(dense, "cuda", engine="cuda-graph"), project=_limited)
+    wanted = moves(rank_for(dense, engine="eager"), project=_limited)
+    torch.testing.assert_close(ours, wanted, rtol=0, atol=1e-12)
 
 
 def test_the_slower_engines_graphs_are_freed_at_once(monkeypatch):
@@ -174,7 +173,7 @@ def test_the_log_gives_the_times_and_a_short_run_compiles_nothing(capsys):
 def test_a_fast_engine_with_a_wrong_step_is_dropped(monkeypatch, caplog):
     monkeypatch.setattr(BatchedStep, "descend", lambda self, space, y, d: y.mul_(0.99))
     assert_like_cpu(expected="eager", **BRIEF)
-    assert caplog.text.count("differs from eager's") == 2
+    assert "cuda-graph is not used: its first step differs from eager's" in caplog.text
 
 
 def _normed():

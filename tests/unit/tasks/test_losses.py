@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 from leaves import build_loss
+from torch import nn
 from torch.nn import functional
 
 from dfl_dist.config import Config
 from dfl_dist.errors import InputError
+from dfl_dist.tasks.losses import is_separable
 
 COUNTS = torch.tensor([6, 3, 1])
 WEIGHTS = {"cross-entropy": [1, 1, 1], "balanced": [10 / 18, 10 / 9, 10 / 3]}
@@ -79,6 +81,32 @@ def test_a_column_of_losses_is_flattened():
     assert loss(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([1, 0])).tolist() == [2, 3]
 
 
-def test_a_loss_that_averages_is_refused():
-    with pytest.raises(InputError, match=r"one loss for each sample.*reduction='none'"):
-        build_loss(Config(loss=f"{__file__}:averaged"), COUNTS)(OUTPUTS[0], LABELS[0])
+def test_one_number_for_the_batch_is_the_loss_of_each_of_its_samples():
+    losses = build_loss(Config(loss=f"{__file__}:averaged"), COUNTS)(OUTPUTS[0], LABELS[0])
+    assert losses.tolist() == pytest.approx([sum(closed_form(OUTPUTS[0], LABELS[0], [1] * 3)) / 5] * 5)
+
+
+def of_some(outputs, labels):
+    return outputs[labels == 2, 0]
+
+
+def test_losses_of_only_some_samples_are_refused():
+    with pytest.raises(InputError, match=r"one number for the batch, or one for each.*shape \(2,\)"):
+        build_loss(Config(loss=f"{__file__}:of_some"), COUNTS)(OUTPUTS[0], LABELS[0])
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (nn.CrossEntropyLoss(label_smoothing=0.1), True),
+        (nn.CrossEntropyLoss(torch.ones(3), reduction="none"), True),
+        (nn.BCEWithLogitsLoss(pos_weight=torch.ones(1)), True),
+        (nn.CrossEntropyLoss(torch.ones(3)), False),
+        (nn.NLLLoss(ignore_index=0), False),
+        (nn.MSELoss(reduction="sum"), False),
+        (type("Own", (nn.MSELoss,), {})(reduction="none"), False),
+        (scaled, False),
+    ],
+)
+def test_only_torchs_own_means_over_samples_may_be_padded(loss, expected):
+    assert is_separable(build_loss(Config(loss=loss), COUNTS)) == expected

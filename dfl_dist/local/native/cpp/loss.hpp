@@ -48,3 +48,16 @@ inline real binary_cross_entropy(real logit, real target, real& slope) {
   slope = (logit < 0 ? -1 : 1) * (against - odds / (1 + odds));
   return against * std::abs(logit) + std::log1p(odds);
 }
+
+// A single score is the logit of class 1 against class 0.
+template <> struct CrossEntropy<1> {
+  const real* class_weights;
+
+  double operator()(const real* scores, const void* labels, int64_t sample, real factor, real* gradient) const {
+    const int64_t label = ((const int64_t*)labels)[sample];
+    const real weight = class_weights ? class_weights[label] : 1;
+    const real loss = binary_cross_entropy(scores[0], label, gradient[0]);
+    gradient[0] *= factor * weight;
+    return weight * loss;
+  }
+};
