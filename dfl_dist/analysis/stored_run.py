@@ -161,8 +161,9 @@ class StoredRun:
         keys = {key: self.keys[key] for key in Keys.model_fields if key not in plugins.PARTS}
         keys |= {f"dataset.{key}": value for key, value in self.part_keys("dataset", name).items()}
         keys |= {"dataset": name, "model": FROM_PYTHON, "data_dir": data_dir or self.locate("data_dir")}
-        began_elsewhere = self.summary["fingerprints"].get("init_from")
-        initial = InitialWeights(str(self._file), self.folder, False) if began_elsewhere else None
+        # Such a run took its scale and its classes from more than these data.
+        is_adapted = self.summary["fingerprints"].get("init_from") or self.keys["data_access"] == "own"
+        initial = InitialWeights(str(self._file), self.folder, False) if is_adapted else None
         earlier = read_split(self.folder, self.summary)
         # A data function may open its files by relative paths.
         home = self._home(".") if plugins.is_reference(name) and not moved else None

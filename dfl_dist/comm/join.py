@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # imported later, as by torch.compile, it would hold on to the group for ever
 
 from dfl_dist.comm.gpus import bound_by_slurm, unusable_gpus
+from dfl_dist.comm.interface import confine
 from dfl_dist.comm.launcher import launcher
 from dfl_dist.comm.waiting import PeerLost, diagnose
 from dfl_dist.comm.world import World, first_report, group_timeout
@@ -28,23 +29,23 @@ _joined: dict[Any, World] = {}  # by process group: later runs in this process r
 _REFUSAL_PATIENCE = 60.0  # seconds that a rank with bad input waits to tell its peers
 
 
-def join(device_key: str, timeout: float) -> World:
-    """The world that this process was launched into."""
+def join(device_key: str, timeout: float, confined: bool = False) -> World:
+    """The world that this process was launched into. If it is `confined`, it listens on one interface alone."""
     unusable = None if device_key == "cpu" else unusable_gpus()
     try:
         device = _pick_device(device_key, unusable)
     except InputError as error:
         refuse_together(error)
-    world = _world_on(device, timeout, unusable)
+    world = _world_on(device, timeout, unusable, confined)
     world.unusable_gpus = unusable
     return world
 
 
-def _world_on(device: torch.device, timeout: float, unusable: str | None) -> World:
+def _world_on(device: torch.device, timeout: float, unusable: str | None, confined: bool) -> World:
     if not dist.is_initialized():
         if _is_alone():
             return World(device)
-        world = _initialise(device, timeout, unusable)
+        world = _initialise(device, timeout, unusable, confined)
         _joined[dist.group.WORLD] = world
         atexit.register(_leave, world, ours=True)
     elif dist.group.WORLD not in _joined:
@@ -103,7 +104,7 @@ def _pick_device(key: str, unusable: str | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _initialise(device: torch.device, timeout: float, unusable: str | None) -> World:
+def _initialise(device: torch.device, timeout: float, unusable: str | None, confined: bool) -> World:
     on_gpu = device.type == "cuda"
     hello = {
         "launcher": launcher(),
@@ -115,7 +116,7 @@ def _initialise(device: torch.device, timeout: float, unusable: str | None) -> W
     }
     # After a restart, another host may need a whole timeout to notice that its ranks are alone.
     patience = timeout if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0" else 2 * timeout
-    store, rank, peers = _meet(patience, hello)
+    store, rank, peers = _meet(patience, hello, confined)
     _compare_devices(peers)
     if warning := bound_by_slurm(peers):
         log.warning("%s", warning)
@@ -136,7 +137,9 @@ def _initialise(device: torch.device, timeout: float, unusable: str | None) -> W
     return World(device, rank, len(peers), timeout, siblings, _is_nccl(device))
 
 
-def _meet(timeout: float, hello: dict[str, Any]) -> tuple[Any, int, list[dict[str, Any]]]:
+def _meet(
+    timeout: float, hello: dict[str, Any], confined: bool = False
+) -> tuple[Any, int, list[dict[str, Any]]]:
     """A store for this attempt alone, this rank's number, and every rank's `hello`.
 
     torchrun's store outlives a restart, with dead ranks' addresses in it, and hosts count restarts differently.
@@ -147,8 +150,11 @@ def _meet(timeout: float, hello: dict[str, Any]) -> tuple[Any, int, list[dict[st
         raise report_here(InputError(hello.get("refusal", problem)))
     cure = "Check the address and the port, and that every rank starts. If one starts late, raise `timeout`."
     with _reaching_peers(f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", cure):
-        lobby, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-        lobby.set_timeout(timedelta(seconds=timeout))
+        patience = timedelta(seconds=timeout)
+        lobby, rank, size = (
+            confine(patience) if confined else next(dist.rendezvous("env://", timeout=patience))
+        )
+        lobby.set_timeout(patience)
         deadline, name = time.monotonic() + timeout, secrets.token_hex(8)
         if rank == 0:
             store, absent = dist.PrefixStore(name, lobby), list(range(1, size))
@@ -187,7 +193,7 @@ def _pause(deadline: float, complaint: str) -> None:
 def _reaching_peers(way: str, cure: str) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError, TimeoutError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         cause, known_cure = diagnose(error)
         raise PeerLost(
             f"rank {os.environ['RANK']} could not reach its peers through {way} ({cause}). {known_cure or cure}"

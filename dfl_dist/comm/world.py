@@ -30,7 +30,10 @@ class World:
         nccl: bool = False,
     ) -> None:
         self.device, self.rank, self.size = device, rank, size
-        self.is_first = rank == 0  # the rank that writes files and messages
+        self.are_sites = (
+            False  # whether each rank has its own data and folder, and keeps its errors to itself
+        )
+        self.launched_ranks = list(range(size))  # the number that each rank has in the process group
         self.groups: dict[Members, Any] = {}
         self.sent_bytes = 0.0  # payload for mixing, since the caller last reset it
         self.broken = False
@@ -40,6 +43,30 @@ class World:
         self._siblings = siblings  # process ids of the ranks that our launcher started here
         self._communicating = False
         self._shared_error: BaseException | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def site(self) -> "World":
+        """The ranks that share this one's data and folder. The first of them writes files and messages."""
+        return World(self.device) if self.are_sites else self
+
+    @contextmanager
+    def as_sites(self) -> Iterator[None]:
+        self.are_sites = True
+        try:
+            yield
+        finally:
+            self.are_sites = False
+            self.renumber(range(self.size))
+
+    def renumber(self, launched_ranks: Iterable[int]) -> None:
+        """Number the ranks in this order, since a rank's number says which clients it hosts."""
+        own, order = self.launched_ranks[self.rank], list(launched_ranks)
+        if order != self.launched_ranks:
+            self.rank, self.launched_ranks, self.groups = order.index(own), order, {}
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
@@ -88,9 +115,16 @@ class World:
         with self._in_step():
             if not self.all_reduce_max([error is not None])[0]:
                 return
-            reports = self.gather(error and _describe(error))
+            private = f"rank {self.launched_ranks[self.rank]} has stopped, and its own log says why."
+            # A site's error may quote its data.
+            reports = self.gather(
+                error and ((isinstance(error, InputError), private) if self.are_sites else _describe(error))
+            )
+        if self.are_sites and error:
+            self._shared_error = error
+            raise error
         where, (bad_input, text) = first_report(reports)
-        self._shared_error = (InputError if bad_input else RunError)(where + text)
+        self._shared_error = (InputError if bad_input else RunError)(text if self.are_sites else where + text)
         raise self._shared_error from error
 
     def sum_tensor(self, tensor: Tensor, *, mixing: bool = False) -> Tensor:
@@ -117,12 +151,12 @@ class World:
     def _collective(self, function: Callable[..., Any], *arguments: Any) -> None:
         """It is complete on return, so reading its result never waits for a peer."""
         with self.communicating():
-            with on_the_wire(self.rank):
+            with on_the_wire(self.launched_ranks[self.rank]):
                 handle = function(*arguments, async_op=True)
             self._transfer([handle]).wait()
 
     def _transfer(self, handles: Iterable[Any]) -> Transfer:
-        return Transfer(handles, self.rank, self._nccl_timeout)
+        return Transfer(handles, self.launched_ranks[self.rank], self._nccl_timeout)
 
     def take_from_first(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite tensors with rank 0's."""
@@ -130,7 +164,7 @@ class World:
             for tensor in tensors if self.size > 1 else ():
                 if tensor.numel():
                     raw = tensor.detach().to(self.device).contiguous().view(-1).view(torch.uint8)
-                    self._collective(dist.broadcast, raw, 0)
+                    self._collective(dist.broadcast, raw, self.launched_ranks[0])
                     tensor.detach().copy_(raw.view(tensor.dtype).view(tensor.shape))
 
     def gather(self, value: Any) -> list[Any]:
@@ -143,7 +177,7 @@ class World:
             local = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
             texts = [torch.empty_like(local) for _ in range(self.size)]
             self._collective(dist.all_gather, texts, local)
-        return [json.loads(text.cpu().numpy().tobytes()) for text in texts]
+        return [json.loads(texts[rank].cpu().numpy().tobytes()) for rank in self.launched_ranks]
 
     def first_of_all(self, message: str | None) -> str | None:
         """The message of the lowest rank that has one, on every rank."""
@@ -152,13 +186,13 @@ class World:
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
         """Start one batch with at most one message to and from each peer, so that none needs a tag."""
         operations = [
-            dist.P2POp(operation, tensor, peer)
+            dist.P2POp(operation, tensor, self.launched_ranks[peer])
             for operation, tensors in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in tensors.items()
             if tensor.numel()
         ]
         self.sent_bytes += sum(tensor.nbytes for tensor in sends.values())
-        with on_the_wire(self.rank):
+        with on_the_wire(self.launched_ranks[self.rank]):
             return self._transfer(dist.batch_isend_irecv(operations) if operations else ())
 
     @contextmanager
@@ -180,10 +214,14 @@ class World:
         """Every rank calls this with the same groups in the same order, member or not."""
         for members in groups:
             if members not in self.groups:
-                with on_the_wire(self.rank):
+                with on_the_wire(self.launched_ranks[self.rank]):
                     whole = len(members) == self.size
                     self.groups[members] = (
-                        None if whole else dist.new_group(list(members), self._group_timeout)
+                        None
+                        if whole
+                        else dist.new_group(
+                            sorted(self.launched_ranks[rank] for rank in members), self._group_timeout
+                        )
                     )
 
     def reduce(self, tensors: Mapping[Members, Tensor]) -> Transfer:
@@ -192,7 +230,7 @@ class World:
         for members in sorted(tensors):
             transfer.wait()
             self._count_reduction(tensors[members], len(members))
-            with on_the_wire(self.rank):
+            with on_the_wire(self.launched_ranks[self.rank]):
                 transfer = self._transfer(
                     [dist.all_reduce(tensors[members], group=self.groups[members], async_op=True)]
                 )

@@ -221,6 +221,9 @@ class Keys(BaseModel):
         f"{_names('dataset')}, a table, a .npz file, a folder of tables, images or .npy files, "
         "LEAF's JSON, or module:function",
     )
+    data_access: Literal["all", "own"] = _data(
+        "all", "own: each rank is a site, whose dataset holds only its own clients and whose out is its own"
+    )
     data_dir: str = _data("data", "where downloaded data sets are kept")
     target_column: _Columns = _data(None, "a table's column to predict, or several")
     client_column: str | None = _data(None, "a table's column that names each row's client")

@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,12 @@ class Dataset:
     warnings: tuple[str, ...] = ()  # why the run's metrics may mislead; its summary keeps them
     test_rows: np.ndarray | None = None  # the samples that became the test set, where the data name none
     image_size: int | None = None  # the side to which each batch is scaled, if images are stored at another
+
+    def with_parts(self, change: Callable[[Samples], Samples]) -> "Dataset":
+        """A copy whose training, validation and test samples are each changed."""
+        return replace(
+            self, train=change(self.train), val=self.val and change(self.val), test=change(self.test)
+        )
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +33,11 @@ class FederatedData:
     split: Split
     names: list[str] | None  # where the data name their clients
     settings: DataSettings
+    counts: (
+        np.ndarray
+    )  # of each client's training samples. Under data_access=own, `split` has only this site's
+    # Under data_access=own, the ranks in the order of their clients, and where each one's clients begin.
+    sites: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     is_pooled: bool = False  # the first client trains on all clients' samples
 
     @cached_property
@@ -45,7 +49,7 @@ class FederatedData:
     @cached_property
     def sizes(self) -> np.ndarray:
         """How many samples each client trains on."""
-        return np.array(list(map(len, self._rows)))
+        return np.array(list(map(len, self._rows))) if self.is_pooled else self.counts
 
     @property
     def training_sizes(self) -> np.ndarray:
@@ -90,13 +94,24 @@ class FederatedData:
         )
         return read_whole(x) if isinstance(x, Source) and not stays else x
 
-    def training_targets(self) -> Tensor:
+    def class_counts(self, classes: int) -> list[int]:
+        """Of all clients' training samples."""
+        return self._total(self._targets().bincount(minlength=classes).numpy()).tolist()
+
+    def target_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the deviation of each target, over all clients' training samples."""
+        y = self._targets().double().numpy()
+        mean = self._total(y.sum(0)) / self.counts.sum()
+        return mean, np.sqrt(self._total(np.square(y - mean).sum(0)) / self.counts.sum())
+
+    def _total(self, own: np.ndarray) -> np.ndarray:
+        return np.sum(self.settings.gather(own.tolist()), axis=0)
+
+    def _targets(self) -> Tensor:
         return self.dataset.train.y[torch.from_numpy(np.concatenate(self.split.train))]
 
     def with_targets(self, encode: Callable[[Tensor], Tensor]) -> "FederatedData":
-        parts = {name: part for name in ("train", "val", "test") if (part := getattr(self.dataset, name))}
-        encoded: Any = {name: replace(part, y=encode(part.y)) for name, part in parts.items()}
-        return replace(self, dataset=replace(self.dataset, **encoded))
+        return replace(self, dataset=self.dataset.with_parts(lambda part: replace(part, y=encode(part.y))))
 
     def split_arrays(self) -> dict[str, np.ndarray]:
         """The whole split, as a run stores it."""

@@ -33,6 +33,7 @@ class DataSettings:
     drop_columns: str | list[str] | None = None
     max_length: int | None = None
     image_size: int | None = None
+    data_access: str = "all"
     in_memory: str | bool = "auto"
     test_fraction: float = TEST_FRACTION
     splits: SplitMemory = field(default_factory=SplitMemory, compare=False)

@@ -110,6 +110,10 @@ def _client_weights(checkpoint: Checkpoint, client: int) -> dict[str, Tensor]:
     clients, model = manifest["resolved"]["clients"], manifest["client_model"]
     if client not in range(clients):
         raise InputError(f"client must be from 0 to {clients - 1}, but is {client!r}.")
+    if "own_clients" in manifest and manifest["all_clients"][client] not in manifest["own_clients"]:
+        raise InputError(
+            f"client {manifest['all_clients'][client]} is at another site, which alone has its model."
+        )
     client, stored = int(client), checkpoint.read(SHARED)
     for file in checkpoint.files_of(range(client, client + 1)):
         stored |= checkpoint.read(file)

@@ -1,6 +1,6 @@
 """The task with real numbers as targets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,14 +18,6 @@ class Regression(Task):
     """One or more numbers for each sample. Metrics are in the targets' units, and are means over the targets."""
 
     name, _own_metrics, _own_loss = "regression", ("rmse", "loss", "mae", "r2"), staticmethod(squared_error)
-
-    def standardising(self, y: Tensor) -> "Regression":
-        """The same task, for a model that learns these training targets at a mean of 0 and a deviation of 1."""
-        values = y.double().numpy()
-        deviations = values.std(axis=0)
-        return replace(
-            self, scale=[values.mean(axis=0).tolist(), np.where(deviations, deviations, 1).tolist()]
-        )
 
     def encode(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         if self.scale:

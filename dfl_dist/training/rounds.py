@@ -81,7 +81,7 @@ class Rounds:
     def _loop(self, stop: StopRequest, callback: Callback | None) -> None:
         rank, config = self.rank, self.rank.config
         first = self.done + 1
-        with display(config.rounds, self.done, self.shown, is_first=rank.world.is_first) as shown:
+        with display(config.rounds, self.done, self.shown, is_first=rank.world.site.is_first) as shown:
             self.signal = int(rank.world.all_reduce_max([stop.signal])[0])
             while not self._monitor.is_last(self.done) and not self.signal:
                 watched = config.profile and self.done == min(first, config.rounds - 1)
@@ -92,7 +92,7 @@ class Rounds:
                     line = self._monitor.evaluated(line, logged)
                     self.record.add(line)
                     shown.show(line)
-                    if callback and rank.world.is_first:
+                    if callback and rank.world.site.is_first:
                         self._call_back(callback, line, stop)
                 signal, overdue = rank.world.all_reduce_max([stop.signal, time.monotonic() > self._next_save])
                 self.signal = int(signal)
@@ -190,19 +190,21 @@ class Rounds:
             self._save()
         mean = self.mean_model()
         rank.network.load(*mean)
-        if rank.world.is_first and self.done:
+        if rank.world.site.is_first and self.done:
             record.sync()
             save_model(
                 record.out / folder.MODEL, rank.network.state_dict(*mean), self._about | {"round": self.done}
             )
         record.update("finished" if finished else "interrupted")
-        if finished and rank.world.is_first:
+        if rank.world.are_sites:
+            rank.world.gather(None)  # no site gives up a checkpoint until all have their result
+        if finished and rank.world.site.is_first:
             folder.prune_finished(record.out, record.summary)
 
     def _save(self) -> None:
         if self._saved == self.done:
             return
-        start, out, writes = time.monotonic(), self.record.out, self.rank.world.is_first
+        start, out, writes = time.monotonic(), self.record.out, self.rank.world.site.is_first
         with self.rank.stopwatch.phase("checkpoints"):
             check_form(self.state, self.algorithm, self.rank)
             self._check_finite()
@@ -211,7 +213,9 @@ class Rounds:
             about |= {"client_model": self.algorithm.client_model}
             try:
                 with self.rank.world.sharing_errors():
-                    save_checkpoint(out, self.done, self._parts(), self.rank.clients, self.rank.world, about)
+                    save_checkpoint(
+                        out, self.done, self._parts(), self.rank.clients, self.rank.world.site, about
+                    )
             finally:
                 if writes:
                     with suppress(RunError):  # rank 0 must not raise an error of its own over a shared one

@@ -29,14 +29,13 @@ from dfl_dist.training.logs.tracking import Trackers
 from dfl_dist.training.preparation.frozen_outputs import keeping_outputs_current
 from dfl_dist.training.preparation.plan import Plan, plan_run
 from dfl_dist.training.preparation.rank import set_up_rank
+from dfl_dist.training.preparation.sites import require_same_keys, require_same_run
 from dfl_dist.training.rounds import Callback, Rounds
 from dfl_dist.training.saving import resume
-from dfl_dist.training.saving.provenance import FROZEN
 from dfl_dist.training.saving.record import Record
 from dfl_dist.training.signals import SAVING_SIGNALS, StopRequest
 
 log = logging.getLogger(__name__)
-_MAY_DIFFER_BY_RANK = ("data_dir", "out", "timeout", "wandb", "tensorboard")
 
 
 @dataclass(frozen=True)
@@ -86,13 +85,17 @@ def execute(
 ) -> Result:
     with ExitStack() as held:
         held.enter_context(console.showing_log())
-        world = join(config.device, config.timeout)
-        console.mute(world.rank > 0)
+        are_sites = config.data_access == "own"
+        world = join(config.device, config.timeout, are_sites)
+        if are_sites:
+            held.enter_context(world.as_sites())
+        console.mute(not world.site.is_first)
         on_device = select(config, DeviceSettings).applied(world.device)
         for setting in (seeded(config.seed), torch.no_grad(), on_device):
             held.enter_context(setting)
+        require_same_keys(config, world)
         with world.sharing_errors():
-            started = _start(plan_run(config, **objects), world, held)
+            started = _start(plan_run(config, world, **objects), world, held)
             if isinstance(started, Result):
                 return started
             keep_freed_memory()
@@ -107,24 +110,27 @@ def execute(
 
 def _start(plan: Plan, world: World, held: ExitStack) -> Rounds | Result:
     """Make every check that can refuse the run, and only then write to its folder."""
-    config, is_first = plan.config, world.is_first
-    _require_agreement(plan, world)
+    config, site, is_first = plan.config, world.site, world.site.is_first
+    require_same_run(plan, world)
+    if plan.data.sites:
+        world.renumber(plan.data.sites[0])
     out = plan.out
     if config.out is None:
-        out = Path(world.gather(str(out))[0])  # unseeded modules differ by rank
+        out = Path(site.gather(str(out))[0])  # unseeded modules differ by rank
     if world.size > config.clients:
         raise InputError(
             f"there are more ranks ({world.size}) than clients ({config.clients}), and each rank needs one. "
             "Lower --nproc_per_node, or raise clients."
         )
-    launch = {name: attempt for of_rank in world.gather(attempts()) for name, attempt in of_rank.items()}
+    launch = {name: attempt for of_rank in site.gather(attempts()) for name, attempt in of_rank.items()}
     afresh = finished = False
     if is_first:
         held.enter_context(folder.locked(out))
         afresh = config.overwrite and not resume.is_restart(out, launch)
         finished = not afresh and resume.check_earlier_run(out, plan.identity, plan.algorithm.fixed_rounds)
-    afresh, finished = world.gather([afresh, finished])[0]
-    resume.require_shared_storage(out, world)
+    of_writers = filter(None, world.gather([afresh, finished] if is_first else None))
+    afresh, finished = map(all, zip(*of_writers, strict=True))
+    resume.require_shared_storage(out, site)
     if finished:
         return _stored_result(out, plan, is_first)
 
@@ -141,7 +147,14 @@ def _start(plan: Plan, world: World, held: ExitStack) -> Rounds | Result:
     with keeping_outputs_current(plan, rank):
         rounds.done = 0 if afresh else resume.restore(out, world, rounds.load)
     # Once this is gathered, every rank has read, and none has failed.
-    earlier = world.gather(folder.read_metrics(out) if rounds.done and is_first else [])[0]
+    histories = world.gather(folder.read_metrics(out) if rounds.done and is_first else None)
+    # A site that was lost may lack the last evaluation, which all then make again.
+    earlier = min(
+        (lines for lines in histories if lines is not None),
+        key=lambda lines: sum(map(len, lines)),
+        default=[],
+    )
+    record.identity["token"] = resume.token_of_run(out, rounds.done, world)
     if is_first:
         if afresh:
             folder.remove_results(out)
@@ -166,7 +179,7 @@ def _go_on(rounds: Rounds, stop: StopRequest, callback: Callback | None) -> Resu
             log.warning("to resume, leave out --overwrite, which would erase this run")
         record.close()
     status, model = record.summary["status"], None
-    if rank.config.profile and rank.world.is_first:
+    if rank.config.profile and rank.world.site.is_first:
         phases = f"rank 0's time, in all rounds but the one whose operations were recorded:\n{rank.stopwatch.table()}"
         folder.write_atomically(
             record.out / folder.PROFILE, f"{phases}\n\n{rank.stopwatch.operations}".encode()
@@ -209,30 +222,3 @@ def _stored_result(out: Path, plan: Plan, is_first: bool) -> Result:
         folder.prune_finished(out, summary)  # in case a kill came first
         Trackers(plan.config, summary["resolved"], out, lines).close("finished")
     return Result("finished", out, lines, summary, plan.model.module.eval())
-
-
-def _require_agreement(plan: Plan, world: World) -> None:
-    identity = plan.identity
-    shared = {name: value for name, value in identity["resolved"].items() if name not in _MAY_DIFFER_BY_RANK}
-    for key, content in plan.identity["fingerprints"].items():
-        if content:  # hosts may keep one file under two paths
-            del shared[key]
-            shared[f"the content of {key}"] = content[:12]
-    shared |= {
-        f"the source of {key}": text[:12] for key, text in plan.identity["sources"].items() if key in shared
-    }
-    shared |= {
-        "the model's frozen set": plan.identity["code"].get(FROZEN, "")[:12],
-        "the numbering of the labels": identity["labels"],
-        "dfl_dist's version": identity["versions"]["dfl_dist"],
-        "torch's version": ".".join(torch.__version__.split(".")[:2]),
-        "the dealing of samples to clients": identity["split"][:12],
-    }
-    first, *others = world.gather(shared)
-    for rank, theirs in enumerate(others, start=1):
-        for name in first | theirs:
-            if first.get(name) != theirs.get(name):
-                raise InputError(
-                    f"the ranks disagree: {name} is {first.get(name)} on rank 0, but {theirs.get(name)} on rank "
-                    f"{rank}. Start every host with the same command, files and versions."
-                )

@@ -62,15 +62,16 @@ class Launched:
 class Forked(Launched):
     """`python -m MODULE ARGUMENT ...` in a session of its own. If it is torchrun, its ranks are forked too.
 
-    `network` is the file of a network namespace. A test of imports, or of the interpreter's exit, needs `Launched`.
+    `network` is the file of a network namespace. If it is `alone`, it cannot see the folders beside `cwd`.
+    A test of imports, or of the interpreter's exit, needs `Launched`.
     """
 
-    def __init__(self, module_and_arguments, name="launched", env=None, cwd=".", network=None):
+    def __init__(self, module_and_arguments, name="launched", env=None, cwd=".", network=None, alone=False):
         self._log = Path(f"{name}.log").absolute()
         self._log.write_bytes(b"")
         words, folder = list(map(str, module_and_arguments)), Path(cwd).absolute()
         self._process = CONTEXT.Process(
-            target=_enter, args=(words, dict(env or os.environ), folder, self._log, network)
+            target=_enter, args=(words, dict(env or os.environ), folder, self._log, network, alone)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -79,7 +80,7 @@ class Forked(Launched):
         return self._process.exitcode
 
 
-def _enter(words, environment, folder, log, network):
+def _enter(words, environment, folder, log, network, alone):
     from torch.distributed.elastic.multiprocessing.subprocess_handler import subprocess_handler
 
     os.chdir(folder)
@@ -89,6 +90,14 @@ def _enter(words, environment, folder, log, network):
     if network:
         with open(network) as namespace:
             assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, f"cannot enter {network}"
+    if alone:
+        libc = ctypes.CDLL(None)
+        assert libc.unshare(0x20000) == 0  # CLONE_NEWNS
+        assert (
+            libc.mount(None, b"/", None, 0x44000, None) == 0
+        )  # MS_REC | MS_PRIVATE: no other process is affected
+        assert libc.mount(bytes(folder), bytes(folder.parent), None, 0x1000, None) == 0  # MS_BIND
+        os.chdir(folder.parent)
     subprocess_handler.Popen = _ForkedRank
     _run_module(words, environment)
 

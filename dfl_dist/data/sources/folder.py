@@ -52,6 +52,10 @@ def read_folder(root: Path, settings: DataSettings) -> Dataset:
     pixels = pixels if isinstance(pixels, Source) else Source(pixels.__getitem__, len(pixels))
     rows = np.split(np.arange(len(pixels)), [len(train_files)])
     if pixels.dtype != np.uint8 and settings.normalize == "auto":
+        if settings.data_access == "own":
+            raise InputError(
+                "each site would scale images of over 8 bits in its own way. Set normalize=none."
+            )
         pixels = _standardized(pixels, subset(pixels, rows[0]))
     x_train, x_test = (converted(subset(pixels, part), torch.from_numpy) for part in rows)
     train, test = Samples(x_train, torch.from_numpy(y_train)), Samples(x_test, torch.from_numpy(y_test))

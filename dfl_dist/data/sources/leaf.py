@@ -60,6 +60,10 @@ def _read_arrays(
         names, inputs, labels = zip(*users, strict=True)
         arrays[f"x_{part}"], arrays[f"y_{part}"] = np.concatenate(inputs), np.concatenate(labels)
         arrays[f"client_{part}"] = np.repeat(names, list(map(len, labels)))
+    if arrays["x_train"].dtype.kind == "U" and settings.data_access == "own":
+        raise InputError(
+            "each site would number the characters in its own way. Give tokens, or a table of texts."
+        )
     return _as_tokens(arrays) if arrays["x_train"].dtype.kind == "U" else arrays
 
 

@@ -59,7 +59,7 @@ def count_clients(dataset: Dataset, config: PartitionSettings) -> int | None:
     """The number of clients that the data name, if the partition is natural."""
     if config.partition != "natural":
         return None
-    clients = int(_natural(dataset).max()) + 1
+    clients = max(int(_natural(dataset).max()) + 1, len(dataset.client_names or ()))
     if config.clients not in (None, clients):
         raise InputError(
             f"clients is {config.clients}, but with partition=natural the data set has {clients}. "
@@ -93,7 +93,9 @@ def split(
         else:
             alike = partial(_like, owners, labels, rng=generator(config.seed, f"{name} owners"))
             held_owners[name] = _by_group(alike, classes, part.group)
-    clients = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+    clients = np.split(
+        np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=config.clients or 0))[:-1]
+    )
     return Split(
         [ids[~validation[ids]] for ids in clients], [ids[validation[ids]] for ids in clients], held_owners
     )

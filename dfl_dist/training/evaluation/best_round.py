@@ -48,7 +48,7 @@ class Best:
     def __init__(self, plan: Plan, rank: RankState, out: Path) -> None:
         self.metric, self._patience = best_metric(plan), plan.config.patience
         self._file, self._about, self._network = out / folder.BEST, plan.model.about, rank.network
-        self._keeps_weights = rank.world.is_first and plan.algorithm.has_mean_model
+        self._keeps_weights = rank.world.site.is_first and plan.algorithm.has_mean_model
         self._has_warned = False
         # `stale` counts the evaluations since the best, and `seen` is the last round that was compared.
         self.part = Part(values={"round": None, "value": None, "stale": 0, "seen": 0})

@@ -13,7 +13,7 @@ from dfl_dist.federation.rank_state import RankState
 from dfl_dist.randomness import generator
 from dfl_dist.tasks import is_lower_better
 from dfl_dist.tasks.base import SOUND
-from dfl_dist.tasks.classes import ANSWER, Classification, defined_mean
+from dfl_dist.tasks.classes import ANSWER, TRUTH, Classification
 from dfl_dist.training.evaluation.evaluator import Evaluator, Model
 from dfl_dist.training.preparation.plan import Plan
 
@@ -55,6 +55,8 @@ class ClientEvaluator:
 
     def _affordable(self, plan: Plan) -> int:
         config = plan.config
+        if config.data_access == "own":  # no site has the whole test set
+            return 0
         if config.eval_clients is not None:
             return config.eval_clients
         every = config.eval_every if self._alone else config.client_eval_every
@@ -64,25 +66,41 @@ class ClientEvaluator:
         return max(int(budget / cost), _FEWEST_CLIENTS)
 
     def evaluate(self, models: Tensor, of_mean: Outcomes) -> ClientResults:
-        task, gathered = self._task, self._rank.world.gather(list(self._measure(models, of_mean)))
-        found = [client for of_rank in gathered for client in of_rank]
-        whole = [client["whole"] for client in found if client["whole"]]
-        headlines = np.array([metrics[f"test_{task.headline}"] for metrics in whole])
-        worst = headlines.max() if is_lower_better(task.headline) else headlines.min()
-        spread = {"mean": headlines.mean(), "worst": worst, "std": headlines.std()}
-        metrics = {f"client_{task.headline}_{name}": float(value) for name, value in spread.items()}
-        rows = [client["row"] for client in found]
-        measured = [c["row"] for c in found if c["whole"] or self._rank.config.eval_clients is None]
-        owned = [kind for kind, samples in self._sets.items() if any(map(len, samples.own))]
-        for name in (
-            task.headline,
-            *(f"{_PREFIXES[kind]}{metric}" for kind in owned for metric in task.metrics),
-        ):
-            metrics[f"personal_{name}"] = defined_mean([row[f"own_{name}"] for row in measured])
+        task, world = self._task, self._rank.world
+        found = [
+            client
+            for of_rank in world.site.gather(list(self._measure(models, of_mean)))
+            for client in of_rank
+        ]
+        whole = [client["whole"] for client in found if client["whole"] and not world.are_sites]
+        metrics: dict[str, float] = {}
+        if whole:
+            headlines = np.array([each[f"test_{task.headline}"] for each in whole])
+            worst = headlines.max() if is_lower_better(task.headline) else headlines.min()
+            spread = {"mean": headlines.mean(), "worst": worst, "std": headlines.std()}
+            metrics = {f"client_{task.headline}_{name}": float(value) for name, value in spread.items()}
+        metrics |= self._personal(
+            [c["row"] for c in found if c["whole"] or self._rank.config.eval_clients is None]
+        )
         metrics |= {"clients_evaluated": len(whole)} | (_means(whole) if self._alone else {})
         scalars = _means([client["scalars"] for client in found if client["scalars"]])
         answers = {answer for client in found for answer in client["answers"]}
-        return ClientResults(metrics, scalars, rows, all(client["sound"] for client in found), answers)
+        is_sound = all(world.gather(all(client["sound"] for client in found)))
+        return ClientResults(metrics, scalars, [client["row"] for client in found], is_sound, answers)
+
+    def _personal(self, rows: list[Row]) -> dict[str, float]:
+        """Each metric's mean over the clients for which it is defined. Sites add up their sums and counts."""
+        task, world = self._task, self._rank.world
+        owned = [kind for kind, samples in self._sets.items() if any(map(len, samples.own))]
+        kinds = sorted({kind for of_rank in world.gather(owned) for kind in of_rank})
+        names = [task.headline, *(f"{_PREFIXES[kind]}{metric}" for kind in kinds for metric in task.metrics)]
+        values = np.array([[row.get(f"own_{name}", np.nan) for name in names] for row in rows]).reshape(
+            -1, len(names)
+        )
+        sums = np.concatenate([np.nansum(values, axis=0), (~np.isnan(values)).sum(axis=0)]).tolist()
+        totals, counts = np.split(np.array(world.all_reduce_sum(sums) if world.are_sites else sums), 2)
+        means = np.divide(totals, counts, out=np.full(len(names), np.nan), where=counts > 0)
+        return {f"personal_{name}": mean for name, mean in zip(names, means.tolist(), strict=True)}
 
     def _measure(self, models: Tensor, of_mean: Outcomes) -> Iterator[dict[str, Any]]:
         rank = self._rank
@@ -126,7 +144,11 @@ class ClientEvaluator:
         measured = {f"{kind}_{name}": task.measure(name, whole[kind]) for kind in whole for name in metrics}
         is_sound = all(outcomes[:, SOUND].all() for outcomes in {**whole, **own}.values() if len(outcomes))
         tells = self._alone and whole and isinstance(task, Classification) and not task.loss_only
-        answers = np.unique(whole["test"][:, ANSWER])[:2].tolist() if tells else []
+        answers = (
+            np.unique(whole["test"][:, ANSWER])[:2].tolist()
+            if tells and np.ptp(whole["test"][:, TRUTH])
+            else []
+        )
         return whole, own, {"whole": measured, "scalars": scalars, "sound": is_sound, "answers": answers}
 
     def _own_outcomes(self, model: Model, samples: HeldOut, client: int) -> np.ndarray:

@@ -8,10 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from dfl_dist.config import plugins
+from dfl_dist.errors import InputError
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.local.network import Buffers
 from dfl_dist.tasks.base import SOUND
-from dfl_dist.tasks.classes import ANSWER, Classification
+from dfl_dist.tasks.classes import ANSWER, TRUTH, Classification
+from dfl_dist.tasks.pooling import pooled
 from dfl_dist.training.evaluation.clients import ClientEvaluator, Row
 from dfl_dist.training.evaluation.evaluator import (
     Evaluator,
@@ -56,7 +58,7 @@ class RunEvaluation:
     def __init__(self, plan: Plan, rank: RankState) -> None:
         world, network, traits = rank.world, rank.network, rank.network.traits
         self._rank, self._task = rank, plan.model.task
-        self._sets = plan.data.held_out(world.device, world.size)
+        self._sets = plan.data.held_out(world.device, world.site.size)
         self._sets |= {name: replace(self._sets[name], x=x) for name, x in rank.held_out_inputs.items()}
         self._evaluator = Evaluator(
             self._task,
@@ -70,6 +72,12 @@ class RunEvaluation:
             bool(traits.unbatchable),
             _scalar_functions(plan),
         )
+        self._kinds = sorted({kind for kinds in world.gather(list(self._sets)) for kind in kinds})
+        if world.are_sites and self._evaluator.functions:
+            raise InputError(
+                "your `scalars` function needs the scores of the whole test set, and under data_access=own those "
+                "stay at their sites. Remove it, or run `dfl-dist evaluate` at each site."
+            )
         self._outcomes: dict[str, np.ndarray] = {}  # the mean model's, when it was last evaluated
         self._is_unsound = False
         self._r2, self._answers = np.nan, set[float]()  # of the run's model, or else of the clients' own
@@ -89,14 +97,19 @@ class RunEvaluation:
         with rank.network.evaluating(weights, buffers):
             for name, samples in self._sets.items():
                 self._outcomes[name], own = evaluator.outcomes(
-                    model, samples.x, samples.y, rank.world, name == "test"
+                    model, samples.x, samples.y, rank.world.site, name == "test"
                 )
-                metrics |= evaluator.metrics(name, self._outcomes[name])
                 scalars |= own
-            if isinstance(self._task, Classification) and not self._task.loss_only:
+            whole = self._outcomes
+            if rank.world.are_sites:
+                whole = {kind: pooled(self._task, whole.get(kind), rank.world.gather) for kind in self._kinds}
+            for name, outcomes in whole.items():
+                metrics |= evaluator.metrics(name, outcomes)
+            if "test_accuracy" in metrics and isinstance(self._task, Classification):
                 metrics |= training_metrics(self._train_accuracy(model), metrics)
-                self._answers = set(self._outcomes["test"][:, ANSWER].tolist())
-        self._is_unsound = not all(outcomes[:, SOUND].all() for outcomes in self._outcomes.values())
+                truth, answers = whole["test"][:, [TRUTH, ANSWER]].T
+                self._answers = set(answers.tolist()) if np.ptp(truth) else set()
+        self._is_unsound = not all(outcomes[:, SOUND].all() for outcomes in whole.values())
         self._r2 = metrics.get("test_r2", np.nan)
         return metrics, scalars
 
@@ -123,11 +136,10 @@ class RunEvaluation:
             yield "the model predicts far worse than the targets' mean would. Try a lower lr, or set clip_norm"
         elif final and len(self._answers) == 1:
             answer, cure = int(min(self._answers)), "Try another lr, scaled inputs, or loss=balanced"
-            if len(self._sets["test"].y.unique()) > 1:
-                yield (
-                    f"the model answers {task.classes[answer] if answer >= 0 else 'no known class'} for every test "
-                    f"sample, so its accuracy is only that class's share. {cure}"
-                )
+            yield (
+                f"the model answers {task.classes[answer] if answer >= 0 else 'no known class'} for every test "
+                f"sample, so its accuracy is only that class's share. {cure}"
+            )
 
     def _train_accuracy(self, model: Model) -> float:
         rank, samples = self._rank, self._rank.work.samples

@@ -3,12 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from dfl_dist.comm.world import World
 from dfl_dist.config import Config
 from dfl_dist.config.keys import DEFAULT_CLIENTS
 from dfl_dist.config.settings import select
 from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.federated import FederatedData
 from dfl_dist.data.settings import DataSettings
+from dfl_dist.data.sites import agreed, site_bounds, with_clients
 from dfl_dist.data.sources.loading import load_dataset
 from dfl_dist.data.splits.earlier import EarlierSplit, SplitMemory
 from dfl_dist.data.splits.partition import PartitionSettings, count_clients, split
@@ -29,17 +33,24 @@ def load_data(
     graph_size: int | None = None,
     stored: dict[str, Any] | None = None,
     earlier: EarlierSplit | None = None,
+    sites: World | None = None,
 ) -> tuple[Config, FederatedData]:
     """The keys with `partition` and `clients` filled in, and the data.
 
     `source` is what `train` was given, or a data set that is loaded already. `stored` describes the run that
-    goes on, and `earlier` is its split.
+    goes on, and `earlier` is its split. `sites` are the ranks, if each has only its own data.
     """
     settings = replace(select(config, DataSettings), splits=SplitMemory(earlier))
+    settings = replace(settings, gather=sites.gather) if sites else settings
     settings = base.data_settings(settings) if base else settings
     dataset = source if isinstance(source, Dataset) else load_dataset(settings, source)
+    dataset = agreed(dataset, sites.gather, sites.rank) if sites else dataset
     dataset = initial.adapted(dataset, settings) if initial else dataset
-    config = config.updated({"partition": _partition(config.partition, dataset)})
+    if config.data_access == "own" and not (sites or dataset.encoding):  # a site alone, after its run
+        assert stored
+        dataset = with_clients(dataset, dataset.client_names or stored["own_clients"], stored["all_clients"])
+    wanted = "natural" if config.data_access == "own" else config.partition
+    config = config.updated({"partition": _partition(wanted, dataset)})
     clients = count_clients(dataset, select(config, PartitionSettings)) or config.clients
     config = config.updated({"clients": clients or graph_size or _default_clients(dataset)})
     if not (stored and _is_dealt_alike(stored, config, dataset)):
@@ -48,7 +59,9 @@ def load_data(
         dataset, select(config, PartitionSettings), TASKS[dataset.task](dataset.classes).strata, earlier
     )
     names = dataset.client_names if config.partition == "natural" else None
-    return config, FederatedData(dataset, dealt, names, settings)
+    counts = np.array(settings.gather(list(map(len, dealt.train))))
+    bounds = site_bounds(counts, names) if sites and names else None
+    return config, FederatedData(dataset, dealt, names, settings, counts.sum(0), bounds)
 
 
 def _is_dealt_alike(stored: dict[str, Any], config: Config, dataset: Dataset) -> bool:

@@ -43,7 +43,7 @@ def store_outputs(plan: Plan, work: Workload, world: World) -> tuple[Workload, d
     part, network, length = plan.model.frozen_part, work.network, plan.length
     if part is None:
         return work, {}, length
-    sets = plan.data.held_out(world.device, world.size)
+    sets = plan.data.held_out(world.device, world.site.size)
     reason = part if isinstance(part, str) else _why_not_stored(plan, part, work, sets, world)
     if (reason := world.first_of_all(reason)) or isinstance(part, str):
         log.info("the outputs of the model's frozen part are not stored: %s", reason)
@@ -79,7 +79,7 @@ def keeping_outputs_current(plan: Plan, rank: RankState) -> Iterator[None]:
         samples=plan.data.load(rank.block, world.device),
         inputs=InputScaler(plan.data.dataset, world.device, plan.model.dtype),
     )
-    x, held = _all_outputs(part, work, plan.data.held_out(world.device, world.size), world)
+    x, held = _all_outputs(part, work, plan.data.held_out(world.device, world.site.size), world)
     rank.work.samples.x.copy_(x)
     for name, outputs in held.items():
         rank.held_out_inputs[name].copy_(outputs)
@@ -92,8 +92,8 @@ def _all_outputs(
     log.info("computing the outputs of the model's frozen part, once for each sample")
     with _computing(work):
         x = _outputs(part, work, work.samples.x, work.samples.y)
-        shares = {name: _outputs(part, work, each.x, each.y, world) for name, each in sets.items()}
-    return x, {name: world.sum_tensor(share) for name, share in shares.items()}
+        shares = {name: _outputs(part, work, each.x, each.y, world.site) for name, each in sets.items()}
+    return x, {name: world.site.sum_tensor(share) for name, share in shares.items()}
 
 
 def _why_not_stored(

@@ -5,13 +5,12 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.new_samples.arrays import kind_of
+from dfl_dist.data.sites import with_classes
 from dfl_dist.data.sources.loading import DataSettings
 from dfl_dist.errors import InputError, some
 from dfl_dist.models.lora import adapted_layers
@@ -127,11 +126,10 @@ class InitialWeights:
             raise self._refusal(
                 f"its outputs stand for {some(classes)}, but the data have {some(strays)}. {_BARE}"
             )
-        numbers = torch.tensor([classes.index(name) for name in dataset.classes])
-        parts = {name: part for name in ("train", "val", "test") if (part := getattr(dataset, name))}
-        moved: Any = {name: replace(part, y=numbers[part.y]) for name, part in parts.items()}
-        encoding = dataset.encoding and dataset.encoding | {"classes": classes}
-        return replace(dataset, classes=classes, encoding=encoding, **moved)
+        return replace(
+            with_classes(dataset, classes),
+            encoding=dataset.encoding and dataset.encoding | {"classes": classes},
+        )
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"init_from {self._source}: {reason}")

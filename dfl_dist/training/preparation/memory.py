@@ -9,7 +9,6 @@ import torch
 
 from dfl_dist.comm.linear import is_dense
 from dfl_dist.comm.mixer import ROUTES_KEPT, chunk_columns
-from dfl_dist.comm.placement import Placement
 from dfl_dist.comm.world import World
 from dfl_dist.config.settings import select
 from dfl_dist.data.inputs import reading_bytes, resident_bytes
@@ -53,7 +52,7 @@ class Need:
 
 def estimate(plan: Plan, ranks: int, threads: int = 1, gpu: bool = False) -> list[list[Need]]:
     """What each rank needs at its peak, with so many threads, and a GPU or none."""
-    placement = Placement.balanced(plan.sampling.samples_seen(plan.data.sizes), ranks)
+    placement = plan.placement(ranks)
     common = [*_loaded(plan), *[_frozen(plan)] * gpu, *_gossip(plan, ranks, threads, gpu)]
     blocks = map(placement.block, range(ranks))
     return [[*common, *_of_clients(plan, block, ranks, threads, gpu)] for block in blocks]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -94,7 +95,7 @@ def prepare_model(
     about |= {"client_names": data.names} | ({"base": base.describe()} if base else {})
     if config.loss == "balanced":
         classes = max(task.labels or [len(task.classes) - 1]) + 1
-        about["class_counts"] = data.training_targets().bincount(minlength=classes).tolist()
+        about["class_counts"] = data.class_counts(classes)
     if initial:
         initial.load_into(module)
 
@@ -181,7 +182,8 @@ def _fit_task(
     if isinstance(task, Regression) and not (
         own_model or own_loss
     ):  # those see the targets as a plain loop would
-        task = task.standardising(data.training_targets())
+        mean, deviation = data.target_moments()
+        task = replace(task, scale=[mean.tolist(), np.where(deviation, deviation, 1).tolist()])
     return replace(task, labels=numbers), outputs, in_eval_mode
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from dfl_dist import __version__, algorithms
+from dfl_dist.comm.placement import Placement
+from dfl_dist.comm.world import World
 from dfl_dist.config import Config, plugins
 from dfl_dist.config.identity import describe_keys, hash_of, objects_of, recorded_hashes
 from dfl_dist.config.keys import DEFAULT_LR, FROM_PYTHON
@@ -24,6 +26,7 @@ from dfl_dist.randomness import seeded
 from dfl_dist.store.finding import default_folders, new_folder, run_folder
 from dfl_dist.store.manifest import stored_identity
 from dfl_dist.store.splits import read_split
+from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification
 from dfl_dist.tasks.losses import Loss
 from dfl_dist.tasks.registry import TASKS
@@ -32,6 +35,7 @@ from dfl_dist.training.preparation.data import load_data
 from dfl_dist.training.preparation.data_checks import check_data
 from dfl_dist.training.preparation.init_from import InitialWeights
 from dfl_dist.training.preparation.model import PreparedModel, build_loss, prepare_model
+from dfl_dist.training.preparation.sites import check_keys_of_site
 from dfl_dist.training.saving.provenance import describe_module
 
 VERSIONS = {
@@ -58,6 +62,7 @@ class Plan:
     identity: dict[
         str, Any
     ]  # what a summary and a checkpoint both hold, so that either tells which run it is of
+    has_rare_class: bool  # whether one of two classes has under a quarter of the training samples
 
     @property
     def sampling(self) -> Sampling:
@@ -82,20 +87,31 @@ class Plan:
         """The metric that the run is judged by."""
         return f"{'test' if self.algorithm.has_mean_model else 'personal'}_{self.model.task.headline}"
 
-    @property
-    def has_rare_class(self) -> bool:
-        """Whether one of two classes has under a quarter of the training samples."""
-        task, y = self.model.task, self.data.dataset.train.y
-        is_binary = isinstance(task, Classification) and "auroc" in task.metrics
-        return is_binary and 4 * int(y.unique(return_counts=True)[1].min()) < len(y)
+    def placement(self, ranks: int) -> Placement:
+        if self.data.sites:
+            return Placement(self.data.sites[1])
+        return Placement.balanced(self.sampling.samples_seen(self.data.sizes), ranks)
 
 
-def plan_run(config: Config, *, model: Any = None, dataset: Any = None, topology: Any = None) -> Plan:
-    """The objects are those that `train` takes. `dataset` may also be the run's own, loaded already."""
+def plan_run(
+    config: Config,
+    world: World | None = None,
+    *,
+    model: Any = None,
+    dataset: Any = None,
+    topology: Any = None,
+) -> Plan:
+    """The objects are those that `train` takes. `dataset` may also be the run's own, loaded already.
+
+    Only sites that each have their own data need the `world`, to agree on what their data hold.
+    """
     objects = {"model": model, "dataset": dataset, "topology": topology}
     from_python = [key for key, value in objects.items() if not isinstance(value, Dataset | None)]
     as_given = config.updated(dict.fromkeys(from_python, FROM_PYTHON))
     config = algorithms.resolve(as_given)
+    if config.data_access == "own":
+        check_keys_of_site(config, world, bool(from_python))
+        return _plan(as_given, config, objects, run_folder(config), world)
     if config.out is not None or not from_python:
         return _plan(as_given, config, objects, run_folder(config))
     # An object's checksum is part of the default folder's identity, and that of data depends on their split.
@@ -109,8 +125,12 @@ def plan_run(config: Config, *, model: Any = None, dataset: Any = None, topology
     return replace(plan, out=new_folder(config, objects_of(plan.identity)))
 
 
-def _plan(as_given: Config, resolved: Config, objects: dict[str, Any], out: Path) -> Plan:
+def _plan(
+    as_given: Config, resolved: Config, objects: dict[str, Any], out: Path, sites: World | None = None
+) -> Plan:
     stored = None if resolved.overwrite else stored_identity(out)
+    if sites and not all(sites.gather(stored is not None)):
+        stored = None  # all sites must take the same steps in reading their data
     algorithm, gossips = algorithms.build(resolved), "topology" not in algorithms.ignored_keys(resolved)
     matrix = read_graph(resolved.topology, objects["topology"]) if gossips else None
     base = open_base(resolved.model, stored)
@@ -129,6 +149,7 @@ def _plan(as_given: Config, resolved: Config, objects: dict[str, Any], out: Path
         graph_size=None if matrix is None else matrix.shape[0],
         stored=stored,
         earlier=earlier,
+        sites=sites,
     )
     data = replace(data, is_pooled=algorithm.pools_samples)
     check_data(config, data.dataset)
@@ -162,7 +183,28 @@ def _plan(as_given: Config, resolved: Config, objects: dict[str, Any], out: Path
         "split_by": stored["split_by"] if stored and earlier else SPLIT_BY,
         "versions": VERSIONS,
     }
-    return Plan(as_given, config, algorithm, data, model, topology, messages, out, identity)
+    if data.sites and data.names:
+        own = [name for name, rows in zip(data.names, data.split.train, strict=True) if len(rows)]
+        identity |= {"own_clients": own, "all_clients": data.names}
+    return Plan(
+        as_given,
+        config,
+        algorithm,
+        data,
+        model,
+        topology,
+        messages,
+        out,
+        identity,
+        _has_rare_class(model.task, data),
+    )
+
+
+def _has_rare_class(task: Task, data: FederatedData) -> bool:
+    if not (isinstance(task, Classification) and "auroc" in task.metrics):
+        return False
+    counts = data.with_targets(task.ranks).class_counts(2)
+    return 4 * min(counts) < sum(counts)
 
 
 def _with_recorded_choices(config: Config, stored: dict[str, Any] | None) -> Config:

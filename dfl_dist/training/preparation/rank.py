@@ -1,7 +1,6 @@
 """Builds what one rank holds from the plan that every rank has loaded."""
 
 from dfl_dist.comm.mixer import Mixer
-from dfl_dist.comm.placement import Placement
 from dfl_dist.comm.world import World
 from dfl_dist.config.settings import select
 from dfl_dist.data.batches import InputScaler
@@ -23,7 +22,7 @@ from dfl_dist.training.saving.provenance import take_first_ranks_weights
 def set_up_rank(plan: Plan, world: World, threads: Threads | None = None) -> RankState:
     """The result keeps no reference to the plan, so the other ranks' samples can be freed."""
     config, device, threads = plan.config, world.device, threads or Threads()
-    placement = Placement.balanced(plan.sampling.samples_seen(plan.data.sizes), world.size)
+    placement = plan.placement(world.size)
     block = placement.block(world.rank)
     check_memory(plan, world, threads.count)
     take_first_ranks_weights(plan.model.module, world)

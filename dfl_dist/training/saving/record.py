@@ -27,7 +27,7 @@ class Record:
         """`used` has the engine, device and route that were chosen. `launch` names this attempt of the run."""
         world = rank.world
         # The path is absolute, since a callback may change the working directory.
-        self.out, self._writes, self._as_given = out.absolute(), world.is_first, plan.as_given
+        self.out, self._writes, self._as_given = out.absolute(), world.site.is_first, plan.as_given
         self._config = plan.config
         self.lines: list[dict[str, Any]] = []
         self._trackers: Trackers | None = None
@@ -96,7 +96,7 @@ class Record:
             self._trackers.log(line)
 
     def write_clients(self, rows: list[dict[str, Any]]) -> None:
-        if self._writes:
+        if self._writes and rows:
             folder.write_atomically(self.out / folder.CLIENTS, as_csv(rows).encode())
 
     def sync(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from dfl_dist.comm.world import World
 from dfl_dist.config.identity import differences
-from dfl_dist.errors import InputError
+from dfl_dist.errors import InputError, some
 from dfl_dist.store import folder
 from dfl_dist.store.checkpoint import Checkpoint, list_checkpoints
 from dfl_dist.store.manifest import Damaged, newest_manifest, require_known_format
@@ -114,7 +114,20 @@ def check_earlier_run(out: Path, identity: Mapping[str, Any], fixed_rounds: bool
 
 def restore(out: Path, world: World, load: Callable[[Checkpoint], None]) -> int:
     """Load the newest checkpoint that is whole on every rank, and return its round; 0 if there is none."""
-    rounds = world.gather(list(folder.checkpoint_paths(out)))[0]
+    listed = world.gather(list(folder.checkpoint_paths(out)) if world.site.is_first else None)
+    kept = [rounds for rounds in listed if rounds is not None]  # by each site, or else by rank 0
+    rounds = [round for round in kept[0] if all(round in theirs for theirs in kept)]
+    if any(kept) and not rounds:
+        # Unless a site was lost while all saved for the first time, starting again would erase the others' work.
+        has_begun = world.gather(folder.read_summary(out) is not None)
+        if max(map(len, kept)) > 1 or all(kept) or not all(has_begun):
+            found = "; ".join(
+                f"rank {world.launched_ranks[n]}: {some(r) or 'none'}" for n, r in enumerate(kept)
+            )
+            raise InputError(
+                f"out: the sites have no checkpoint of one round ({found}). Restore the missing folder, or give "
+                "--overwrite at every site to start afresh."
+            )
     for round in rounds:
         checkpoint, damage = Checkpoint(out, round), None
         try:
@@ -129,6 +142,16 @@ def restore(out: Path, world: World, load: Callable[[Checkpoint], None]) -> int:
     if _has_content(out / folder.METRICS):
         log.warning("%s has no checkpoint, so the run starts again from round 1", out)
     return 0
+
+
+def token_of_run(out: Path, done: int, world: World) -> str | None:
+    """A random name that the sites' checkpoints share, so that those of two runs are never mixed."""
+    if not world.are_sites:
+        return None
+    tokens = world.gather(Checkpoint(out, done).manifest["token"] if done else secrets.token_hex(8))
+    if done and len(set(tokens)) > 1:
+        raise InputError(f"out: the sites' checkpoints of round {done} are of different runs. {_CURE}")
+    return tokens[0]
 
 
 def _has_content(file: Path) -> bool:
