@@ -5,13 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from dfl_dist.algorithms import ignored_keys
+from dfl_dist.algorithms import ignored_keys, resolve
 from dfl_dist.config import Config
+from dfl_dist.config.identity import hash_of, recorded_hashes
 from dfl_dist.config.keys import ALPHA_PARTITIONS, BUILT_IN, FROM_PYTHON
+from dfl_dist.console import without_warnings
 from dfl_dist.data.federated import FederatedData
 from dfl_dist.data.splits.partition import MAX_SHARES, classes_of
 from dfl_dist.errors import InputError
 from dfl_dist.models.pretrained import open_base
+from dfl_dist.store.finding import run_folder
+from dfl_dist.store.manifest import stored_identity
+from dfl_dist.store.splits import read_split
 from dfl_dist.tasks.registry import TASKS
 from dfl_dist.topology import read_graph
 from dfl_dist.training.preparation.data import load_data
@@ -55,11 +60,26 @@ class PartitionStats:
 
 
 def partition_stats(config: Config) -> PartitionStats:
+    if config.data_access == "own":
+        raise InputError(
+            "under data_access=own no site knows the others' classes. Leave it out to see this site's."
+        )
+    with without_warnings():
+        resolved = resolve(config)
+    stored = stored_identity(out := run_folder(resolved))
+    if stored and hash_of(resolved.in_full()) not in recorded_hashes(stored):
+        stored = None  # the folder holds a run with other keys
     if config.model in BUILT_IN["model"]:  # it has no say in the deal, and need not suit the data
         config = config.updated({"model": FROM_PYTHON})
     matrix = None if "topology" in ignored_keys(config) else read_graph(config.topology, None)
     graph_size = None if matrix is None else matrix.shape[0]
-    keys, federated = load_data(config, base=open_base(config.model), graph_size=graph_size)
+    keys, federated = load_data(
+        config,
+        base=open_base(config.model, stored),
+        graph_size=graph_size,
+        stored=stored,
+        earlier=read_split(out, stored) if stored else None,
+    )
     data, split = federated.dataset, federated.split
     sizes = {
         name: np.array(list(map(len, parts))) for name, parts in (("train", split.train), ("val", split.val))

@@ -22,6 +22,7 @@ from dfl_dist.data.sources.npy_files import ArrayFile, let_clock_pass, stamp
 _log = logging.getLogger(__name__)
 _VERSION = 1  # raise it whenever the same files are decoded to other pixels
 _MOST_OF_THE_DISK = 0.9  # of what is free
+_MOST_BYTES = 10 * 10**9  # of the other folders' images, of which those that were used last are kept
 
 
 def cached_images(root: Path, files: list[str], side: int | None) -> tuple[Inputs, Any]:
@@ -43,6 +44,8 @@ def cached_images(root: Path, files: list[str], side: int | None) -> tuple[Input
             "decoded at each start. Set DFL_DIST_CACHE to another folder."
         )
         return read_images(files, side), None
+    with suppress(OSError):
+        file.with_suffix(".json").touch()  # its date says when the images were last used
     pixels, remarks = found
     for level, text in remarks:
         _log.log(level, "%s", text)
@@ -66,7 +69,8 @@ def _open(file: Path) -> tuple[ArrayFile, list[Any]] | None:
 
 
 def _build(file: Path, files: list[str], side: int | None) -> tuple[ArrayFile, list[Any]]:
-    _make_room(file)
+    _delete_older_copies(file)
+    _delete_least_used(file)
     with drafting(file) as stream:
         decoder = Decoder(files, side)
         if (
@@ -83,10 +87,23 @@ def _build(file: Path, files: list[str], side: int | None) -> tuple[ArrayFile, l
     return pixels, decoder.remarks
 
 
-def _make_room(file: Path) -> None:
+def _delete_least_used(file: Path) -> None:
+    """A run that has such a file open reads on."""
+    entries = []
+    for note in file.parent.parent.glob("*/*.json"):
+        with suppress(OSError):  # another process may be deleting it
+            entries.append((note.stat().st_mtime_ns, note.with_suffix(".npy").stat().st_size, note))
+    kept = 0
+    for _, size, note in sorted(entries, reverse=True):
+        if (kept := kept + size) > _MOST_BYTES:
+            for suffix in (".json", ".npy", ".host"):
+                note.with_suffix(suffix).unlink(missing_ok=True)
+
+
+def _delete_older_copies(file: Path) -> None:
     """Deletes what this host made of the folder as it was, and drafts that a killed process left.
 
-    A run that has such a file open reads on. Another host's may be of its own copy at the same path.
+    Another host's may be of its own copy at the same path.
     """
     host = socket.gethostname()
     for mark in file.parent.glob("*.host"):

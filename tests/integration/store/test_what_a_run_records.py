@@ -9,8 +9,10 @@ import torch
 from using_runs import command
 
 import dfl_dist
+from dfl_dist.analysis.partition_stats import partition_stats
 from dfl_dist.data.splits import holdout, partition
 from dfl_dist.store import folder, migration
+from dfl_dist.store.config_file import load_config
 from dfl_dist.training.preparation import plan
 
 KEYS = {"model": "linear", "clients": 4, "topology": "ring", "local_epochs": 1, "engine": "eager"}
@@ -55,6 +57,13 @@ def test_another_way_to_split_changes_no_stored_run(objects, monkeypatch):
     assert resumed.out == begun.out and resumed.metrics[-1] | {"seconds": 0} == whole.metrics[-1] | {
         "seconds": 0
     }
+
+
+def test_the_partition_of_a_stored_run_is_the_stored_one(monkeypatch):
+    train(rounds=1, out="run")
+    before = partition_stats(config := load_config("run/config.yaml", {})).rows()
+    split_otherwise(monkeypatch)
+    assert partition_stats(config).rows() == before != partition_stats(config.replace(out="other")).rows()
 
 
 def test_a_lost_split_is_drawn_again_and_checked(monkeypatch):

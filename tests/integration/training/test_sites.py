@@ -215,7 +215,8 @@ def test_sites_that_differ_are_told_in_what(of_ranks, keys, message):
     np.savez("wide.npz", x_train=np.ones((40, 4)), y_train=np.arange(40) % 2)
     for name, layer in (("a", "Tanh"), ("b", "ReLU")):
         Path(name).mkdir()
-        text = f"from torch import nn\ndef net(shape, n):\n    return nn.Sequential(nn.Flatten(), nn.{layer}(), nn.Linear(12, n))"
+        layers = f"nn.Flatten(), nn.{layer}(), nn.Linear(12, n)"
+        text = f"from torch import nn\ndef net(shape, n):\n    return nn.Sequential({layers})"
         Path(name, "net.py").write_text(text)
     found = at_sites(of_ranks, **keys)
     assert all(message in error for error in found), found

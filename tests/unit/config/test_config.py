@@ -12,7 +12,6 @@ import pytest
 import yaml
 from leaves import run_folder
 from paths import ROOT
-from sampling import one_in
 
 from dfl_dist import Config, InputError, cli
 from dfl_dist.config import plugins
@@ -112,7 +111,7 @@ def test_python_flags_yaml_and_json_give_one_config(seed):
         assert parse(*flags, "--config=keys.yaml").model_dump() == expected | others
 
 
-@pytest.mark.parametrize("seed", one_in(2, range(2)))
+@pytest.mark.parametrize("seed", [0])
 def test_a_mangled_file_or_command_line_is_read_or_refused_and_never_crashes(seed):
     rng, refused = random.Random(seed), 0
     for _ in range(400):

@@ -18,7 +18,7 @@ from dfl_dist.data import inputs
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.images import stacking as images
 from dfl_dist.data.inputs import Source, ahead, concatenate, subset
-from dfl_dist.data.sources import in_memory as holding
+from dfl_dist.data.sources import in_memory as in_memory_module
 from dfl_dist.data.sources import loading as sources
 from dfl_dist.data.sources.npy_files import ArrayFile
 from dfl_dist.errors import InputError
@@ -90,7 +90,7 @@ def test_a_remembered_fingerprint_follows_the_files_and_the_keys(tmp_path, monke
     config = Config(dataset=folder, in_memory=False)
     first, status = load_dataset(config), os.stat(folder / "x_train.npy")
     with monkeypatch.context() as patch:
-        patch.setattr(holding, "fingerprint_for", lambda *_: "hashed again")
+        patch.setattr(in_memory_module, "fingerprint_for", lambda *_: "hashed again")
         assert load_dataset(config).fingerprint == first.fingerprint
     assert load_dataset(config.replace(test_fraction=0.5)).fingerprint != first.fingerprint
     assert load_dataset(config.replace(normalize="none")).mean == (0, 0, 0)
@@ -226,6 +226,20 @@ def test_a_damaged_cache_is_made_anew(tmp_path, suffix, spoil):
     for file in (tmp_path / "cache").rglob(f"*.{suffix}"):
         file.write_bytes(spoil(file.read_bytes()))
     assert_same(load_dataset(config), as_arrays(PIXELS))
+
+
+def test_the_cache_keeps_only_the_images_that_were_used_last(tmp_path, monkeypatch):
+    def cached():
+        return sorted((tmp_path / "cache").glob("images/*/*.npy"), key=os.path.getmtime)
+
+    for name in "abc":
+        write_images(tmp_path / name)
+    for name in "aba":
+        load_dataset(Config(dataset=tmp_path / name))
+    first, second = cached()
+    monkeypatch.setattr("dfl_dist.data.images.cache._MOST_BYTES", first.stat().st_size)
+    load_dataset(Config(dataset=tmp_path / "c"))
+    assert first.exists() and not second.exists() and len(cached()) == 2
 
 
 def test_without_a_cache_images_are_held_in_memory(tmp_path, caplog, monkeypatch):
