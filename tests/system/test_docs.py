@@ -7,6 +7,7 @@ and run. A block marked `console` or `text` needs a cluster, an account or a dow
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from paths import ROOT
 from ranks import run_ranks
 
 from dfl_dist import cli
+from dfl_dist.store import folder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -72,8 +74,8 @@ def runnable_blocks(page):
 
 @pytest.mark.parametrize("page", list(filter(runnable_blocks, PAGES)), ids=lambda page: page.name)
 def test_the_commands_of_a_page_run(page, monkeypatch):
-    for folder in ("configs", "examples"):
-        Path(folder).symlink_to(ROOT / folder)
+    for name in ("configs", "examples"):
+        Path(name).symlink_to(ROOT / name)
     monkeypatch.setattr(sys, "path", list(sys.path))
     if page.name == "report.md":  # it starts from runs that the reader has
         run_command(["dfl-dist", "train"])
@@ -84,6 +86,13 @@ def test_the_commands_of_a_page_run(page, monkeypatch):
             file.write_text(code, encoding="utf-8")
             monkeypatch.delitem(sys.modules, file.stem, raising=False)
             runpy.run_path(str(file))
+            continue
+        if "\ndone\n" in code:  # a script, in a real shell
+            subprocess.run(["bash", "-e", "-c", code], check=True, timeout=300)
+            assert all(
+                folder.read_summary(out)["status"] == "finished" for out in Path("sites").glob("*-run")
+            )
+            assert len(list(Path("sites").glob("*-run"))) == 4
             continue
         for line in code.replace("\\\n", " ").splitlines():
             if words := shlex.split(line, comments=True):
