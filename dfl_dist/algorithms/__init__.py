@@ -51,7 +51,11 @@ def resolve(config: Config) -> Config:
     values = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     if config.algorithm in ALGORITHMS:
         own = plugins.built_in_keys(config.algorithm)
-        values |= {f"algorithm.{name}": key.default for name, key in own.items()} | config.part_keys()
+        values |= {
+            f"algorithm.{name}": key.default
+            for name, key in own.items()
+            if name not in config.keys_of("algorithm")
+        }
     for name in sorted(ignored_keys(config)):
         unset = Keys.model_fields[name].default
         if getattr(config, name) != unset:

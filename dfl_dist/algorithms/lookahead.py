@@ -21,18 +21,22 @@ class OledFL(DFedSAM):
     """OledFL (Li et al. 2024, arXiv 2410.06482). Clients train from x + beta · (x - z) to the next z, then x = W z.
 
     A round multiplies the disagreement along an eigenvalue λ of W by λ - beta · (1 - λ). That shrinks it only
-    for beta < (1 - |λ|²) / |1 - λ|², which is (1 + λ) / (1 - λ) for a real λ.
+    for beta < (1 - |λ|²) / |1 - λ|², which is (1 + λ) / (1 - λ) for a real λ. By default beta is 0.2, or less
+    where the graph needs it.
     """
 
     models_kept = 2
 
-    def __init__(self, beta: Annotated[float, Field(ge=0, le=1e38)] = 0.2) -> None:
+    def __init__(self, beta: Annotated[float, Field(ge=0, le=1e38)] | None = None) -> None:
         self.beta = beta
 
     def init(self, fed: Federation) -> State:
         limits = [(1 - abs(v) ** 2) / abs(1 - v) ** 2 for v in fed.eigenvalues() if abs(1 - v) > 1e-6]
         limit = max(min(limits, default=math.inf), 0)
-        if self.beta > limit * (1 - 1e-9):
+        self._beta = self.beta if self.beta is not None else 0.2 if limit > 0.2 + 1e-9 else 0.9 * limit
+        if self.beta is None and self._beta < 0.2:
+            log.info("oledfl takes beta=%.3g, since this graph is stable only below %.3g", self._beta, limit)
+        elif self._beta > limit * (1 - 1e-9):
             log.warning(
                 "oledfl is stable on this graph only for beta below %.3g, so with beta=%g the clients may drive "
                 "each other apart. Lower beta, or raise Q",
@@ -43,5 +47,5 @@ class OledFL(DFedSAM):
     def round(self, fed: Federation, state: State) -> None:
         x, z = state.clients["x"], state.clients["z"]
         active = fed.active[:, None].to(x.dtype)  # an absent client keeps its x and its z
-        fed.train(z.lerp_(x, active * (1 + self.beta)))
+        fed.train(z.lerp_(x, active * (1 + self._beta)))
         fed.gossip(x.lerp_(z, active))

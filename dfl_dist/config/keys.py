@@ -292,7 +292,12 @@ class Keys(BaseModel):
     )
     bits: int = _messages(8, "bits for each entry, under quantize", ge=1, le=16)
     keep_fraction: float = _messages(0.1, "share of entries that topk sends", gt=0, le=1)
-    gossip_lr: float = _messages(1.0, "the size of a compressed gossip step", gt=0, le=1)
+    gossip_lr: _Filled[float] = _messages(
+        None,
+        "the size of a compressed gossip step; None: a stable one for the compressor and the graph",
+        gt=0,
+        le=1,
+    )
     aggregator: str = _messages(
         "mean", f"how messages are combined: {_names('aggregator')}, or module:function"
     )
@@ -304,7 +309,12 @@ class Keys(BaseModel):
     attackers: int = _messages(
         0, "how many clients attack; the metrics cover the others", ge=0, le=MAX_CLIENTS
     )
-    attack_scale: float = _messages(1.0, "the strength of sign-flip, noise and alie", ge=-_HUGE, le=_HUGE)
+    attack_scale: _Filled[float] = _messages(
+        None,
+        "the strength of sign-flip, noise and alie; None: 1, or for alie its paper's z",
+        ge=-_HUGE,
+        le=_HUGE,
+    )
 
     device: Literal["auto", "cpu", "cuda"] = _execution("auto", "auto: cuda where there is a GPU")
     precision: Literal["fp32", "tf32", "bf16", "fp64"] = _execution(

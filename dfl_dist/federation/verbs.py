@@ -14,7 +14,6 @@ from dfl_dist.errors import InputError
 from dfl_dist.federation.copy_check import unwatched
 from dfl_dist.federation.overlap import train_while_sending
 from dfl_dist.federation.rates import learning_rate
-from dfl_dist.federation.round import Diverged as Diverged
 from dfl_dist.federation.round import Round, read_only_error
 from dfl_dist.federation.rows import Rows
 from dfl_dist.federation.scalars import users_scalar

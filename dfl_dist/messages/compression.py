@@ -17,8 +17,6 @@ from dfl_dist.local.arithmetic import empty_rows
 from dfl_dist.messages.outbox import Outbox, indexable, is_finite, require_vector, rows_of
 from dfl_dist.messages.rules import MessageRules
 
-MEMORY = "compressor/"  # begins the names of CHOCO's tensors in a checkpoint, as none of an algorithm's can
-
 
 class Encoded(Outbox):
     """An outbox of which only the packed bytes travel. A reader's rank decodes them."""
@@ -106,7 +104,7 @@ class Compression:
 
     def mean(self, encoded: Encoded, matrix: csr_array) -> None:
         """The step x += γ (W - I) q in place, which keeps the clients' mean. CHOCO has x̂ in place of q."""
-        x, rate = encoded.true, self._rules.gossip_lr
+        x, rate = encoded.true, self._rules.config.gossip_lr
         moves = csr_array(matrix - eye_array(matrix.shape[0]))
         if self._rules.is_choco:
             pull = self._remembered("pull", encoded, moves.sum(axis=1)[encoded.clients])
@@ -137,7 +135,7 @@ class Compression:
 
 
 def _name(kind: str, outbox: Outbox) -> str:
-    return f"{MEMORY}{kind}.{outbox.step.tensor}.{outbox.true.shape[1]}"
+    return f"{kind}.{outbox.step.tensor}.{outbox.true.shape[1]}"
 
 
 def _add_product(total: Tensor, reads: LinearMap, rows: Tensor, columns: slice) -> None:

@@ -132,13 +132,13 @@ class Messenger:
         if rules.config.attackers and not (rules.own_aggregator or self.is_overwhelmed):
             self.is_overwhelmed = aggregators.is_overwhelmed(matrix, rules.honest, rules.trim, clips)
         matrix = _without(matrix, self._of_all(self._clients, ~outbox.finite()) > 0)
-        before = x.clone() if isinstance(outbox, Encoded) and rules.gossip_lr < 1 else None
+        before = x.clone() if isinstance(outbox, Encoded) and rules.config.gossip_lr < 1 else None
         if clips:
             aggregators.clip_each(outbox, matrix, rules.config.clip_radius or 0)
         else:
             self._aggregate(outbox, Reading(matrix, self._placement, self._world.rank), x)
         if before is not None:
-            x.lerp_(before, 1 - rules.gossip_lr)
+            x.lerp_(before, 1 - rules.config.gossip_lr)
 
     def _aggregate(self, outbox: Outbox, reading: Reading, results: Tensor) -> None:
         """Write what the rule makes of each reader's messages into its row of the results."""

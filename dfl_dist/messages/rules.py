@@ -15,6 +15,7 @@ from dfl_dist.config.keys import MESSAGE_KEYS, MESSAGE_PARTS, Keys
 from dfl_dist.errors import InputError
 from dfl_dist.messages import attacks
 from dfl_dist.messages.compressors import Compressor, Quantize, Sign, TopK
+from dfl_dist.messages.defaults import with_defaults
 from dfl_dist.tasks.base import Task
 from dfl_dist.topology import Topology
 
@@ -30,7 +31,7 @@ class MessageRules:
     def __init__(
         self, config: Config, topology: Topology | None, task: Task, refuses: Mapping[str, str]
     ) -> None:
-        self.config = config
+        self.config = config = with_defaults(config, topology)
         if config.attackers >= config.clients:
             raise InputError(
                 f"attackers={config.attackers} leaves none of the {config.clients} clients honest. Lower it."
@@ -38,7 +39,6 @@ class MessageRules:
         self.honest = attacks.draw_honest(config.seed, config.clients, config.attackers)
         self.flips_labels = config.attack == "label-flip" and config.attackers > 0
         self.compressor, self.attack = self._compressor(), self._attack()
-        self.gossip_lr = config.gossip_lr
         self.is_robust = config.aggregator != "mean"
         self.own_aggregator = self._own("aggregator")
         self.trim = config.trim if config.aggregator == "trimmed-mean" else None
@@ -69,7 +69,7 @@ class MessageRules:
         packed = clients / 2 if self.compressor else 0
         if not self.is_robust:
             return false + (packed or false)  # or the attackers' true rows, which wait for the mixer
-        true = clients if self.compressor and (self.own_aggregator or self.gossip_lr < 1) else 0
+        true = clients if self.compressor and (self.own_aggregator or self.config.gossip_lr < 1) else 0
         if self.config.aggregator == "clipped":
             return false + packed + true + clients
         return false + packed + true + (read if self.compressor or self.own_aggregator else 0)
@@ -110,8 +110,9 @@ class MessageRules:
         """What to try after divergence, beyond a lower rate. It begins with a space, or is empty."""
         if self.attack:
             return " The attack may be the cause: try another aggregator."
-        step = min(self.config.gossip_lr / 2, self._safe_step())
-        return f" The compressor may be the cause: try gossip_lr={step:.2g}." if self.compressor else ""
+        if self.compressor:
+            return f" The compressor may be the cause: try gossip_lr={self.config.gossip_lr / 2:.2g}."
+        return ""
 
     def flip_labels(self, y: Tensor, counts: np.ndarray, block: slice, task: Task) -> None:
         """Change the attackers' targets in place, among those of a block of clients with so many samples each."""
@@ -175,22 +176,8 @@ class MessageRules:
                 f"under {rule} a neighbour must have seen every message, but {cause} changes the links. "
                 "Use a fixed graph without failures, such as topology=grid, or compressor=quantize."
             )
-        if config.gossip_lr > 2 * self._safe_step():
-            log.warning(
-                f"{rule} is likely to diverge with gossip_lr={config.gossip_lr:g}. "
-                f"Try gossip_lr={self._safe_step():.2g}"
-            )
         if config.transport == "subgroup" or config.mgs in ("fused", "sharded"):
             log.warning("transport and mgs have no effect under %s, whose messages go step by step", rule)
-
-    def _safe_step(self) -> float:
-        """Under topk an entry waits about 1 / keep_fraction steps to be sent, and the steps meanwhile add up.
-
-        The noise of quantize grows with the clients' spread, and with few bits it widens that in turn.
-        """
-        config = self.config
-        steps = {"topk": config.keep_fraction, "quantize": min((2**config.bits - 1) / 8, 1)}
-        return steps.get(config.compressor, 1.0)
 
     def _idle(self) -> set[str]:
         return idle_keys(vars(self.config))

@@ -96,7 +96,7 @@ def manifest(stored: dict[str, Any], out: Path) -> dict[str, Any]:
     state: dict[str, Any] = {}
     compressor: dict[str, Any] = {}
     for name, form in stored["state"]["clients"].items():
-        (compressor if name.startswith("compressor/") else state)[name] = form
+        (compressor if name.startswith("compressor/") else state)[name.removeprefix("compressor/")] = form
     dtype = "float64" if stored["resolved"]["precision"] == "fp64" else "float32"
     optimizer = {
         name: {"dtype": dtype, "shape": [size]} for name, size in stored.get("optimizer", {}).items()
@@ -117,10 +117,7 @@ def manifest(stored: dict[str, Any], out: Path) -> dict[str, Any]:
 def checkpoint_tensors(tensors: dict[str, Any], manifest: Mapping[str, Any]) -> dict[str, Any]:
     if manifest.get("written_as") != 1:
         return tensors
-    return {
-        name.replace("/state/compressor/", "/compressor/compressor/"): tensor
-        for name, tensor in tensors.items()
-    }
+    return {name.replace("/state/compressor/", "/compressor/"): tensor for name, tensor in tensors.items()}
 
 
 def config_file(keys: dict[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -215,7 +212,10 @@ def _identity(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, 
     names = _full_names(stored, may_import)
     keys = _ADDED_KEYS | {names.get(name, name): value for name, value in stored["resolved"].items()}
     is_table = bool(keys["target_column"] or keys["text_column"])
-    filled = _filled(keys, is_table, out)
+    asked = _config_beside(out)
+    filled = _filled(keys, is_table, asked)
+    if keys["algorithm"] == "oledfl" and "beta" not in asked:  # its default now suits the graph
+        keys["beta"] = None
     for name, default in {"lr": 0.1, "gossip_lr": 1, "attack_scale": 1}.items():  # a run now chooses these
         if keys[name] == default and name in idle_keys(keys):
             keys[name] = Keys.model_fields[name].default
@@ -259,14 +259,17 @@ def _full_names(stored: Mapping[str, Any], may_import: bool) -> dict[str, str]:
     return {name: f"{owners.get(name, likeliest)}.{name}" for name in names}
 
 
-def _filled(keys: Mapping[str, Any], is_table: bool, out: Path) -> list[str]:
-    """The keys that the user left to the data. For arrays, 100 clients and dirichlet counted as left."""
+def _config_beside(out: Path) -> dict[str, Any]:
     try:
-        given = read_yaml(out / "config.yaml")
+        return read_yaml(out / "config.yaml")
     except InputError:
-        given = {}
-    clients = given.get("clients") is None or (keys["clients"] == 100 and not is_table)
-    partition = given.get("partition", "auto") == "auto" or (
+        return {}
+
+
+def _filled(keys: Mapping[str, Any], is_table: bool, asked: Mapping[str, Any]) -> list[str]:
+    """The keys that the user left to the data. For arrays, 100 clients and dirichlet counted as left."""
+    clients = asked.get("clients") is None or (keys["clients"] == 100 and not is_table)
+    partition = asked.get("partition", "auto") == "auto" or (
         keys["partition"] == "dirichlet" and not is_table
     )
     return [

@@ -13,8 +13,8 @@ from torch import Tensor
 from dfl_dist.errors import InputError, RunError
 from dfl_dist.federation.copy_check import CopyCheck
 from dfl_dist.federation.rank_state import RankState
-from dfl_dist.federation.round import Round
-from dfl_dist.federation.verbs import Diverged, Federation
+from dfl_dist.federation.round import Diverged, Round
+from dfl_dist.federation.verbs import Federation
 from dfl_dist.local.network import Buffers
 from dfl_dist.messages.messenger import NothingArrived
 from dfl_dist.store import folder

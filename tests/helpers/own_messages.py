@@ -84,13 +84,6 @@ class OwnBuffers(dfl_dist.Algorithm):
             fed.gossip(fed.buffers)
 
 
-class OwnKeys(dfl_dist.Algorithm):
-    """From before these keys were built in."""
-
-    def __init__(self, attack: str = "lost:function", attackers: int = 50, compressor: float = 0.5):
-        assert (attack, attackers) == ("lost:function", 50)
-
-
 class InParts(dfl_dist.Algorithm):
     """Gossips the models and the buffers in two parts each, as `how` says."""
 

@@ -8,10 +8,11 @@ import math
 import numpy as np
 import reference
 import torch
+from scipy import stats
 
 DEFAULTS = {
     **{"compressor": "none", "bits": 8, "keep_fraction": 0.1, "gossip_lr": 1.0},
-    **{"aggregator": "mean", "trim": 1, "attack": "none", "attackers": 0, "attack_scale": 1.0},
+    **{"aggregator": "mean", "trim": 1, "attack": "none", "attackers": 0, "attack_scale": None},
 }
 
 
@@ -43,6 +44,9 @@ class Rules:
         super().__init__(model, data, DEFAULTS | keys, **options)
         self.attackers = sorted(self.stream("attackers", 0, 0).permutation(self.m)[: self.keys.attackers])
         self.honest = [i for i in range(self.m) if i not in self.attackers]
+        if self.keys.attack_scale is None:
+            z = stats.norm.ppf(1 - (self.m // 2 + 1 - len(self.attackers)) / len(self.honest))
+            self.keys.attack_scale = z if self.keys.attack == "alie" else 1
         if self.keys.attack == "label-flip":
             self.data = [(x, 2 - y if i in self.attackers else y) for i, (x, y) in enumerate(data)]
         self.start, self.public, self.distances = self.x.numpy().copy(), {}, []
@@ -167,15 +171,16 @@ class Tracking(Rules, reference.Tracking):
         return (1, False) if self.sent == 1 else (0, True)
 
 
-class Server(Rules, reference.FedAvg):
+class Serving(Rules):
     def serve(self, drawn, z, weights):
         sent = self.falsified(z.numpy(), drawn, "0/0")
-        if self.keys.aggregator == "mean":
-            return super().serve(drawn, torch.from_numpy(sent), weights)
-        mean = torch.from_numpy(self.robust(sent[np.isfinite(sent).all(axis=1)]))
-        self.x = self.x + self.keys.server_lr * (mean - self.x[0])
-        self.buffers = torch.from_numpy(self.robust(self.buffers[drawn].numpy())).repeat(self.m, 1)
-        self.bytes += len(drawn) * (self.x.shape[1] + self.buffers.shape[1]) * self.width
+        if self.keys.aggregator != "mean":  # a mean of equal rows is then the rule's result
+            sent = np.tile(self.robust(sent[np.isfinite(sent).all(axis=1)]), (len(drawn), 1))
+            self.buffers[drawn] = torch.from_numpy(self.robust(self.buffers[drawn].numpy()))
+        super().serve(drawn, torch.from_numpy(sent), weights)
 
 
-LOOPS = {"kgt": Tracking, "fedavg": Server, "fedsam": Server}
+LOOPS = {
+    name: type(name, (Serving if issubclass(loop, reference.FedAvg) else Rules, loop), {})
+    for name, loop in reference.LOOPS.items()
+} | {"kgt": Tracking}

@@ -159,6 +159,7 @@ def _plan(
     messages = MessageRules(
         config, topology, TASKS[data.dataset.task](data.dataset.classes), algorithm.refuses
     )
+    config = messages.config  # with the step size and the attack's strength filled in
     with seeded(config.seed), torch.enable_grad():
         model, data = prepare_model(config, data, objects["model"], base, initial, stored)
     module = None if objects["model"] is None else describe_module(objects["model"])

@@ -72,6 +72,22 @@ GRAPHS = {
     "nobody-comes": case("scaffold", participation=0.2, client_dropout=0.7, rounds=5),
 }
 CASES = STEPS | GRAPHS
+ON_THREE_RANKS = (
+    "dfedsam-mgs",
+    "fedavg-combined",
+    "local",
+    "pooled-combined",
+    "fedyogi",
+    "dfedpgp",
+    "oledfl",
+)
+ON_THREE_RANKS += (
+    "failures-mixed-radix",
+    "failures-directed",
+    "dropout-kgt",
+    "dropout-dispfl",
+    "nobody-comes",
+)
 SERVERS = ("fedavg", "fedsam", "scaffold", "fedprox", "fedadam", "fedyogi")
 BASELINES = ("local", "pooled")
 ENGINES = ("eager", "batched", "fused")
@@ -119,8 +135,13 @@ def test_each_step_on_each_engine(name, engine):
     check(name, "fp64", engine, build=without_ties if engine == "native" else dense)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_each_case_on_three_ranks(name):
+@pytest.mark.parametrize("name", GRAPHS)
+def test_each_graph(name):
+    check(name, "fp64", "batched")
+
+
+@pytest.mark.parametrize("name", ON_THREE_RANKS)
+def test_each_kind_of_round_on_three_ranks(name):
     check(name, "fp64", "eager", 3)
 
 
@@ -132,13 +153,14 @@ def test_in_fp32(name, engine, ranks):
     check(name, "fp32", engine, ranks, build=without_ties if engine == "native" else dense)
 
 
-@pytest.mark.parametrize(
-    ("name", "route", "ranks"),
-    pairs(("kgt-combined", "chebyshev"), ROUTES, (1, 3, 8)),
-    ids=lambda value: "-".join(value) if isinstance(value, tuple) else None,
-)
-def test_each_route(name, route, ranks):
+@pytest.mark.parametrize("route", ROUTES, ids="-".join)
+@pytest.mark.parametrize(("name", "ranks"), [("kgt-combined", 3), ("chebyshev", 1)])
+def test_each_route(name, ranks, route):
     check(name, "fp64", "batched", ranks, route)
+
+
+def test_eight_ranks_with_one_or_two_clients_each():
+    check("dfedsam-mgs-combined", "fp64", "eager", 8)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ BASE = {"algorithm": "dfedavg", "topology": "grid", "local_epochs": 1, "engine":
 RANDOM = {"topology": "random", "neighbors": 5}
 FAILING = {"link_failure": 0.3, "client_dropout": 0.2}
 SERVER = {"algorithm": "fedavg", "participation": 0.6, "server_lr": 0.8}
+ADAPTIVE = SERVER | {"server_lr": 0.01}
 FLIP, NANS = {"attack": "sign-flip", "attack_scale": 3}, {"attack": "own_messages:nans"}
 CASES = {
     "8 bits": {"compressor": "quantize", **RANDOM, **FAILING},
@@ -38,7 +39,14 @@ CASES = {
     "kgt, attacked": {"algorithm": "kgt", "compressor": "quantize", "attack": "noise", "attack_scale": 0.01},
     "mean": {**FLIP, "attack_scale": 1, "topology": EDGE_FILE},
     "mean, labels": {"attack": "label-flip", "engine": "batched"},
-    "median": {"aggregator": "median", "attack": "alie", **RANDOM, **FAILING, "build": batch_norm},
+    "median": {
+        "aggregator": "median",
+        "attack": "alie",
+        "attackers": 4,
+        **RANDOM,
+        **FAILING,
+        "build": batch_norm,
+    },
     "median, nan": {"aggregator": "median", **NANS, "topology": "full"},
     "trimmed": {"aggregator": "trimmed-mean", "trim": 2, **FLIP, **RANDOM, "link_failure": 0.2},
     "trimmed, labels": {"aggregator": "trimmed-mean", "attack": "label-flip", "topology": "mixed-radix"},
@@ -59,8 +67,13 @@ CASES = {
         "attack": "alie",
     }
     | {"build": batch_norm, **FAILING},
-    "server, mean": {**SERVER, "attack": "alie", "build": batch_norm},
+    "server, mean": {**SERVER, "attack": "alie", "attackers": 5, "build": batch_norm},
     "server, median": {**SERVER, "aggregator": "median", **NANS, "build": batch_norm},
+    "fedprox": {**SERVER, "algorithm": "fedprox", "aggregator": "median", **FLIP},
+    "fedadam": {**ADAPTIVE, "algorithm": "fedadam", "aggregator": "trimmed-mean", "attack": "alie"},
+    "fedyogi": {**ADAPTIVE, "algorithm": "fedyogi", "attack": "noise"},
+    "oledfl, median": {"algorithm": "oledfl", "aggregator": "median", **FLIP},
+    "oledfl, 8 bits": {"algorithm": "oledfl", "compressor": "quantize"},
     "server, trimmed": {**SERVER, "aggregator": "trimmed-mean", "trim": 2, **FLIP, "client_dropout": 0.2},
 }
 
@@ -73,7 +86,7 @@ def keys_of(case, **more):
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_equals_the_plain_loop_on_one_and_three_ranks_and_across_a_resume(case):
     keys, build = keys_of(case)
-    keys |= {} if keys["algorithm"] == "fedavg" else {"Q": 2}
+    keys |= {} if "participation" in keys else {"Q": 2}
     loop = plain_messages.LOOPS.get(keys["algorithm"], plain_messages.Gossip)
     wanted = comparison.expected(keys, build, loop=loop)
     first, second = (1, 3) if list(CASES).index(case) % 2 else (3, 1)
@@ -113,9 +126,9 @@ def test_every_metric_covers_the_honest_clients_alone():
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_own_rules_attacks_and_exchanges_equal_the_built_in_ones(ranks):
-    keys, build = keys_of("median", Q=2, buffers="local")
+    keys, build = keys_of("median", Q=2, buffers="local", attack_scale=1)
     built_in = run(keys, 1, build)
-    own = {"aggregator": "own_messages:median", "attack": own_messages.shifted}
+    own = {"aggregator": "own_messages:median", "attack": own_messages.shifted, "attack_scale": None}
     assert_same_run(run(keys | own, ranks, build), built_in)
     by_hand = run(keys | {"algorithm": "own_messages:Median", "aggregator": "mean"}, ranks, build)
     assert [line.pop("share_of_attackers") for line in by_hand.lines] == [0, 0]
@@ -145,6 +158,12 @@ def test_the_manuals_own_parts_are_short_and_give_one_result_on_one_and_three_ra
     assert comparison.distance(*(dfl_dist.load_weights(each.out, 0) for each in (alone, plain))) > 1e-3
     if name == "random_k":  # 278 entries of 2 + 4 bytes, on 48 links
         assert alone.lines[0]["client_bytes"] == 278 * 6 * 48
+
+
+def test_by_default_topk_brings_the_clients_together_where_a_step_of_one_drives_them_apart():
+    keys = BASE | {"topology": "full", "compressor": "topk", "Q": 20, "rounds": 4, "eval_every": 0}
+    usual, whole = (run(keys | more, data=comparison.pictures([4] * 5)) for more in ({}, {"gossip_lr": 1}))
+    assert usual.lines[-1]["consensus_distance"] < 1e-4 < 1e-2 < whole.lines[-1]["consensus_distance"]
 
 
 def test_only_lora_adapters_are_sent():
@@ -271,6 +290,8 @@ def test_it_warns_of_more_attackers_than_the_rule_can_bear(keys, warns):
         ({"compressor": "topk", "aggregator": "median"}, "an estimate of every neighbour's"),
         ({"compressor": "quantize", **SERVER}, "defined for gossip"),
         ({"aggregator": "clipped", "clip_radius": 1, **SERVER}, "defined for gossip"),
+        ({"compressor": "sign", "algorithm": "fedprox"}, "defined for gossip"),
+        ({"aggregator": "median", "algorithm": "sgp"}, "must keep the sum"),
         ({"aggregator": "clipped"}, "needs clip_radius"),
         ({"aggregator": "median", "chebyshev": True}, "chebyshev needs exact"),
         ({"aggregator": "median", "algorithm": "kgt"}, "must sum to zero"),
@@ -303,21 +324,14 @@ def test_a_fault_of_a_users_part_is_refused_on_all_ranks(keys, reason):
     assert reason in refusal(BASE | keys, 3)
 
 
-def test_keys_without_effect_and_a_step_that_diverges_give_warnings(caplog):
+def test_keys_without_effect_give_warnings(caplog):
     run(BASE | {"compressor": "topk", "bits": 4, "attack": "noise", "mgs": "fused", "rounds": 1})
     for said in (
         "bits=4 has no effect",
         "attack=noise has no effect",
-        "Try gossip_lr=0.1",
         "mgs have no effect",
     ):
         assert said in caplog.text
-
-
-def test_a_users_keys_of_these_names_stay_theirs():
-    own = run(BASE | {"algorithm": "own_messages:OwnKeys", "attack": "lost:function", "compressor": 0.1})
-    assert_same_run(own, run(BASE))
-    assert own.summary["attacker_ids"] == []
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from nccl_rules import Recorder, replay
 from plain_messages import trimmed
+from scipy import stats
 from scipy.sparse import csr_array
 from standing_ranks import on_ranks
 
@@ -21,6 +22,7 @@ from dfl_dist.config.keys import ALGORITHMS
 from dfl_dist.federation.sending import Sender
 from dfl_dist.messages import compressors
 from dfl_dist.messages.aggregators import trimmed_mean
+from dfl_dist.messages.defaults import default_gossip_lr
 from dfl_dist.messages.messenger import Messenger
 from dfl_dist.messages.outbox import Step
 from dfl_dist.messages.rules import MessageRules
@@ -181,17 +183,47 @@ def test_quantize_is_unbiased_with_independent_errors(dtype):
     assert errors.sum(dim=1).var() / errors.var(dim=0).sum() == pytest.approx(1, abs=0.25)
 
 
-@pytest.mark.parametrize(("compressor", "gossip_lr"), [("quantize", 1), ("topk", 0.1), ("sign", 1)])
-def test_a_compressor_keeps_the_mean_and_brings_agreement_at_the_advised_step(compressor, gossip_lr):
-    keys = {"compressor": compressor, "gossip_lr": gossip_lr, "topology": "grid"}
-    sender = messenger(world_module.World(torch.device("cpu")), Placement((0, 9)), **keys)
-    (matrix,) = Topology(dfl_dist.Config(clients=9, Q=1, topology="grid")).matrices(1)
-    x = torch.randn(9, 300, dtype=torch.float64)
-    mean = x.mean(dim=0)
+COMPRESSORS = [{"compressor": "topk", "keep_fraction": share} for share in (0.1, 0.3)]
+COMPRESSORS += [
+    {"compressor": "sign"},
+    {"compressor": "quantize", "bits": 1},
+    {"compressor": "quantize", "bits": 2},
+]
+
+
+@pytest.mark.parametrize("keys", COMPRESSORS, ids=str)
+@pytest.mark.parametrize(("topology", "clients"), [("ring", 2), ("ring", 5), ("grid", 9), ("exponential", 7)])
+def test_by_default_a_compressor_keeps_the_mean_and_brings_agreement(keys, topology, clients):
+    sender = messenger(
+        world_module.World(torch.device("cpu")), Placement((0, clients)), topology=topology, **keys
+    )
+    (matrix,) = Topology(sender.rules.config).matrices(1)
+    x = torch.from_numpy(np.random.default_rng(0).normal(size=(clients, 200)))
+    x -= x.mean(dim=0)  # or the noise of quantize, which grows with the entries' range, would stay
     for round in range(100):
         step(sender, x, matrix, round)
-    torch.testing.assert_close(x.mean(dim=0), mean, rtol=0, atol=1e-12)
-    assert (x - mean).std() < 0.05
+    assert x.mean(dim=0).abs().max() < 1e-12 and x.std() < 0.05
+
+
+def test_the_default_step_of_topk_follows_the_graph():
+    def step_on(topology, share):
+        return default_gossip_lr(
+            "topk", 8, share, Topology(dfl_dist.Config(topology=topology, clients=100, Q=1)).intact(1)
+        )
+
+    assert [step_on(name, 0.1) for name in ("full", "ring")] == [0.2, 0.297] and step_on("grid", 0.5) == 1
+    assert default_gossip_lr("topk", 8, 0.1, [csr_array([[1.0]])]) == 1
+
+
+@pytest.mark.parametrize(
+    ("clients", "attackers", "share"),
+    [(50, 24, 24 / 26), (51, 12, 25 / 39), (100, 10, 49 / 90), (9, 6, 2 / 3)],
+)
+def test_alie_takes_the_z_below_which_this_share_of_the_honest_clients_lies(clients, attackers, share):
+    keys = {"attack": "alie", "attackers": attackers}
+    rules = messenger(world_module.World(torch.device("cpu")), Placement((0, clients)), **keys).rules
+    false = rules.attack(None, torch.tensor(5.0), torch.tensor(2.0), None)
+    assert float(false) == pytest.approx(5 - 2 * stats.norm.ppf(share))
 
 
 @pytest.mark.parametrize("count", [*range(1, 20), 33, 100, 129])

@@ -119,6 +119,13 @@ def test_oledfl_warns_just_where_its_clients_drift_apart(beta, stable, caplog):
     assert ("only for beta below 0.5," in caplog.text) != stable
 
 
+def test_by_default_oledfl_agrees_also_on_a_graph_that_allows_little_lookahead(caplog):
+    """Two halves that keep a twentieth of their own models have the eigenvalue -0.9, so the bound is 0.053."""
+    np.save("halves.npy", 0.05 * np.eye(6) + np.kron([[0, 1], [1, 0]], np.full((3, 3), 0.95 / 3)))
+    spreads = [np.ptp(after_mixing(ScatteredOledFL, topology="halves.npy", rounds=n)) for n in (5, 30)]
+    assert spreads[1] < spreads[0] and "drive each other apart" not in caplog.text
+
+
 class _Graph:
     """As much of a federation as OledFL's start needs."""
 
@@ -228,11 +235,10 @@ def scaled_loss(outputs, labels, mu: float = 1.0):
     return mu * nn.functional.cross_entropy(outputs, labels, reduction="none")
 
 
-def test_a_user_s_key_of_the_same_name_stays_the_user_s(caplog):
+def test_the_algorithm_and_a_users_loss_each_get_their_own_key_of_one_name():
     keys = {"algorithm": "fedprox", "participation": 0.5, "local_epochs": 2}
-    outcome = run(keys | {"loss": scaled_loss, "mu": 0.5})
-    assert_matches(outcome, expected(keys, dense, loss=partial(scaled_loss, mu=0.5)))
-    assert "mu is a key of your own loss" in caplog.text
+    outcome = run(keys | {"loss": scaled_loss, "loss.mu": 0.5, "algorithm.mu": 0.3})
+    assert_matches(outcome, expected(keys | {"mu": 0.3}, dense, loss=partial(scaled_loss, mu=0.5)))
 
 
 class Scaled(dfl_dist.Algorithm):
