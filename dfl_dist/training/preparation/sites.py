@@ -66,6 +66,7 @@ def require_same_run(plan: "Plan", world: World) -> None:
         shared["the dealing of samples to clients"] = identity["split"][:12]
     shared = {name: value for name, value in shared.items() if name not in contents and name != "schema"}
     shared |= {f"the content of {key}": content[:12] for key, content in contents.items()}
+    shared |= {key: shared[key].rpartition(":")[2] for key in sources}
     shared |= {f"the source of {key}": text[:12] for key, text in sources.items()}
     shared |= {
         "the model's frozen set": identity["code"].get(FROZEN, "")[:12],
