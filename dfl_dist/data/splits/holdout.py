@@ -67,7 +67,9 @@ def draw_share(
         _places(clients, lots, _strata(y, task, clients)) * fraction + _uniform(seeds, 0 * sizes)[clients]
     )
     held = np.floor(places + fraction) > np.floor(places)
-    return held & ~((np.bincount(clients, held) == sizes)[clients] & (_places(clients, lots) == 0))
+    emptied = np.flatnonzero((np.bincount(clients, held) == sizes)[clients])
+    held[emptied[_places(clients[emptied], lots[emptied]) == 0]] = False
+    return held
 
 
 def units(groups: np.ndarray, clients: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
