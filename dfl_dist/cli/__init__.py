@@ -18,6 +18,7 @@ COMMANDS = {
     "evaluate": ("dfl_dist.cli.evaluate", "measure a run's model on its own or on new data"),
     "predict": ("dfl_dist.cli.predict", "write a run's predictions for new inputs"),
     "export": ("dfl_dist.cli.export", "write a fine-tuned model for transformers, peft or timm"),
+    "schema": ("dfl_dist.cli.schema", "write how a table is read, as a file to edit and to share"),
     "topology": ("dfl_dist.cli.topology", "show a graph's spectral gap, traffic and picture"),
     "partition": ("dfl_dist.cli.partition", "show what each client holds, as a table and a picture"),
     "hessian": ("dfl_dist.cli.hessian", "measure the curvature at a run's mean model"),

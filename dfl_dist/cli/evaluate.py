@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from dfl_dist.analysis.using.evaluating import evaluate
-from dfl_dist.analysis.using.options import model_parser, open_model
+from dfl_dist.analysis.using.options import add_schema, model_parser, open_model
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,6 +15,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--dataset", metavar="VALUE", help=meaning)
     parser.add_argument("--data_dir", metavar="VALUE", help="where downloaded data sets are kept")
     parser.add_argument("--loss", metavar="VALUE", help="module:function, if the run's was given from Python")
+    add_schema(parser)
     options, keys = parser.parse_keys(argv)
     with redirect_stdout(sys.stderr):  # the log, and whatever the user's code prints
         metrics = evaluate(*open_model(options, keys, ["model", "dataset", "loss"]), options)

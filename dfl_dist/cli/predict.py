@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dfl_dist.analysis.using.options import model_parser, open_model
+from dfl_dist.analysis.using.options import add_schema, model_parser, open_model
 from dfl_dist.analysis.using.predicting import write_predictions
 from dfl_dist.config.flags import user_path
 from dfl_dist.console import log
@@ -19,6 +19,7 @@ def main(argv: Sequence[str]) -> int:
         help="a table, a .npy or .npz file, an image, or a folder of images",
     )
     parser.add_argument("--out", type=user_path, required=True, metavar="FILE.csv", help="the file to write")
+    add_schema(parser)
     options, keys = parser.parse_keys(argv)
     run, model = open_model(options, keys, ["model"])
     rows = write_predictions(model, options.file, options.out, run.keys["seed"])

@@ -23,6 +23,7 @@ from dfl_dist.config.names import for_display
 
 _CONTENT = {
     "dataset": "the data have",
+    "schema": "the file has",
     "topology": "the graph has",
     "model": "the module has",
     "init_from": "its weights have",

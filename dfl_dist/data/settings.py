@@ -7,7 +7,10 @@ from typing import Any
 
 from dfl_dist.data.splits.earlier import SplitMemory
 
-COLUMN_KEYS = ("target_column", "client_column", "split_column", "text_column", "drop_columns")
+COLUMN_KEYS = (
+    *("target_column", "client_column", "split_column", "text_column"),
+    *("prompt_column", "group_column", "drop_columns"),
+)
 TEST_FRACTION = 0.2
 
 
@@ -29,7 +32,7 @@ class DataSettings:
     prompt_column: str | list[str] | None = None
     group_column: str | None = None
     positive_class: str | None = None
-    schema: str | None = None
+    schema: str | dict[str, Any] | None = None  # the user's file, or a run's stored schema
     drop_columns: str | list[str] | None = None
     max_length: int | None = None
     image_size: int | None = None

@@ -20,6 +20,7 @@ from dfl_dist.config.keys import ALGORITHMS, Keys
 from dfl_dist.config.names import canonical_names, explicit, for_display
 from dfl_dist.errors import InputError
 from dfl_dist.randomness import generator
+from dfl_dist.store.format1_schema import schema_of
 
 _RELEASES = ("0.1.0", "0.2.0")
 _FIRST_KEYS = frozenset(
@@ -139,6 +140,8 @@ def model_metadata(about: dict[str, Any]) -> dict[str, Any]:
         kept = [place for place, name in enumerate(names) if name not in _ANSWER_MASKS]
         others = [about["other_inputs"][place - 1] for place in kept[1:]]
         about = about | {"input_names": [names[place] for place in kept], "other_inputs": others}
+    if about.get("encoding"):
+        about = about | {"encoding": schema_of(about["encoding"])}
     return {"task": "classification", "labels": None, "scale": None, "activations": 2**14} | about
 
 
@@ -200,6 +203,17 @@ def _changes(stored: Mapping[str, Any], keys: Mapping[str, Any], out: Path) -> d
     return {"on_resuming": [_PERSONAL_METRICS] if had_estimates else []}
 
 
+def _table(stored: Mapping[str, Any], keys: Mapping[str, Any], out: Path) -> dict[str, Any]:
+    """A table's schema. Read by it, unchanged data have their stored checksum.
+
+    That fails where the run was killed before it wrote its encoding, and where it took another run's.
+    """
+    encoding = _metadata_beside(out).get("encoding")
+    unknown = ["dataset", "init_from"] if keys["init_from"] else [] if encoding else ["dataset"]
+    fingerprints = stored["fingerprints"] | dict.fromkeys(unknown)
+    return {"fingerprints": fingerprints} | ({"schema": schema_of(encoding)} if encoding else {})
+
+
 def _metadata_beside(out: Path) -> dict[str, Any]:
     """That of the run's model, as it was written. A killed run may have none."""
     with suppress(OSError, SafetensorError, ValueError), safe_open(out / "model.safetensors", "np") as file:
@@ -236,6 +250,7 @@ def _identity(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, 
         }
         | ({} if _was_language_model(stored) else _base(stored))
         | {"on_resuming_with": _BY_THE_MODEL}
+        | (_table(stored, keys, out) if is_table else {})
         | _changes(stored, keys, out)
     )
 

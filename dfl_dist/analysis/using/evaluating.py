@@ -123,7 +123,7 @@ def _new_sets(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[s
 
 def _read_new(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[str, tuple[Any, Tensor]]:
     name, path = options.dataset, Path(options.dataset).expanduser()
-    is_leaf = path.suffix.lower() == ".json" or any(path.glob("test/*.json"))
+    is_leaf = not model.form.encoding and (path.suffix.lower() == ".json" or any(path.glob("test/*.json")))
     if name and not (name in BUILT_IN["dataset"] or plugins.is_reference(name) or is_leaf):
         return read_sets(path, model.form, model.task, run.keys["split_column"])
     keys = {"dataset": name, "data_dir": options.data_dir or run.locate("data_dir"), "seed": run.keys["seed"]}

@@ -23,7 +23,7 @@ from dfl_dist.data.new_samples.files import (
     read_arrays,
 )
 from dfl_dist.data.sources.targets import shaped_targets
-from dfl_dist.data.tables import encode_file, is_table
+from dfl_dist.data.tables import is_table
 from dfl_dist.errors import InputError
 from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.positions import PerPosition
@@ -35,15 +35,14 @@ Sets = dict[str, tuple[Any, Tensor]]
 def read_inputs(path: Path, form: InputForm) -> Any:
     """Something with a length, whose slices are stored samples."""
     with _blaming(path):
-        if is_table(path):
-            from dfl_dist.data.tables.new_rows import doubted
+        if _is_table(path, form):
+            from dfl_dist.data.tables.new_rows import read_new_rows
 
             if path.is_dir():
                 raise InputError(
                     "the answers for several tables could not be told apart. Give one at a time."
                 )
-            encoding = _encoding(form)
-            return doubted(encode_file(path, encoding, with_targets=False).x, encoding.get("features", []))
+            return read_new_rows(path, _encoding(form))
         if holds_arrays(path):
             return ArrayInputs(read_arrays(path)["test"]["x"], form)
         return ImageInputs(list_images(path), form)
@@ -51,7 +50,7 @@ def read_inputs(path: Path, form: InputForm) -> Any:
 
 def read_sets(path: Path, form: InputForm, task: Task, split_column: str | None) -> Sets:
     with _blaming(path):
-        if is_table(path):
+        if _is_table(path, form):
             from dfl_dist.data.tables.new_rows import encode_sets
 
             return {name: (s.x, s.y) for name, s in encode_sets(path, _encoding(form), split_column).items()}
@@ -81,6 +80,11 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from error.__cause__
+
+
+def _is_table(path: Path, form: InputForm) -> bool:
+    """As in training, a file of an unknown type is read as CSV."""
+    return is_table(path) or bool(form.encoding and path.is_file() and not holds_arrays(path))
 
 
 def _encoding(form: InputForm) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The options by which a command picks one of a run's models."""
 
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 from dfl_dist.analysis.stored_run import StoredRun
@@ -26,8 +27,18 @@ def model_parser(command: str, description: str, computes: bool = True) -> Parse
     return parser
 
 
+def add_schema(parser: Parser) -> None:
+    meaning = "a schema that settles how a new table's cells are written"
+    parser.add_argument("--schema", metavar="FILE", help=meaning)
+
+
 def open_model(options: Namespace, keys: dict[str, Any], parts: list[str]) -> tuple[StoredRun, TrainedModel]:
     """`keys` are the further flags. They must belong to one of the `parts` that an option names."""
     device, run = pick_device(options.device), StoredRun(options.run, options.client, options.best, keys)
     run.require_known_keys(**{part: getattr(options, part) for part in parts})
-    return run, run.model(options.model).to(device)
+    model = run.model(options.model).to(device)
+    if getattr(options, "schema", None):
+        from dfl_dist.data.tables.new_rows import with_layout
+
+        model.form = replace(model.form, encoding=with_layout(model.form.encoding, options.schema))
+    return run, model

@@ -29,17 +29,20 @@ def write_predictions(model: TrainedModel, file: Path, out: Path, seed: int) -> 
     header = _header(model)
     _require_free(out, file)
     inputs = read_inputs(file, model.form)
-    files = inputs.files if isinstance(inputs, ImageInputs) else None
+    identity = {"file": inputs.files} if isinstance(inputs, ImageInputs) else getattr(inputs, "identity", {})
     draft, unsound = out.with_name(f".{out.name}.{os.getpid()}.partial"), 0
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with open(draft, "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
             writer = csv.writer(stream)
-            writer.writerow(header + ["file"] * bool(files))
+            writer.writerow(
+                header + [_text(f"{name} (input)" if name in header else name) for name in identity]
+            )
             for span, scores, _ in model.scores_in_chunks(inputs, seed):
                 for place, row in enumerate(_rows(model, scores.cpu()), span.start):
                     unsound += row is None
-                    writer.writerow((row or [""] * len(header)) + ([_text(files[place])] if files else []))
+                    whose = [_text(cells[place]) for cells in identity.values()]
+                    writer.writerow((row or [""] * len(header)) + whose)
         draft.replace(out)
     except OSError as error:
         raise InputError(f"out: cannot write {out} ({error.strerror}). Give another --out.") from None
@@ -58,7 +61,7 @@ def _require_free(out: Path, file: Path) -> None:
         raise InputError(f"out: {out} is the input, which would be lost. Give another --out.")
     if os.path.isfile(out) and out.stat().st_size:
         with open(out, "rb") as stream:
-            if not re.match(rb'"?prediction(_|\r\n|,"?(p_|file\r\n))', stream.read(32)):
+            if not re.match(rb'"?prediction(_|\r\n|,"?(p_|file\r\n|row[,\r]))', stream.read(32)):
                 raise InputError(
                     f"out: {out} exists, and holds no predictions. Give another --out, or remove it."
                 )

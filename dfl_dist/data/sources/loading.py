@@ -23,7 +23,7 @@ from dfl_dist.data.sources.leaf import read_leaf
 from dfl_dist.data.sources.npz import read_npz
 from dfl_dist.data.sources.torch_datasets import read_parts, with_label_names
 from dfl_dist.data.tables import is_table, read_table
-from dfl_dist.data.tables.layout import SUFFIXES
+from dfl_dist.data.tables.folders import SUFFIXES
 from dfl_dist.errors import InputError, did_you_mean
 from dfl_dist.randomness import seeded
 
@@ -65,13 +65,10 @@ def load_dataset(config: DataSettings, given: Any = None) -> Dataset:
 
 
 def _read(config: DataSettings, given: Any) -> Dataset:
-    columns = [key for key in COLUMN_KEYS if getattr(config, key)]
+    columns = [key for key in (*COLUMN_KEYS, "schema") if getattr(config, key)]
     is_code = given is not None or plugins.is_reference(config.dataset)
     path = None if is_code or config.dataset in BUILT_IN["dataset"] else _find(config)
-    if path and (
-        (is_table(path) and not _holds_arrays(path))
-        or (columns and path.suffix.lower() not in (".npz", ".json"))
-    ):
+    if path and ((is_table(path) and not _holds_arrays(path)) or (columns and path.suffix.lower() != ".npz")):
         return read_table(path, config)
     if is_code:
         with seeded(config.seed):

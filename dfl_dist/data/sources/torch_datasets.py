@@ -1,5 +1,6 @@
 """Reads the torch data sets that a user's data function returns into named arrays."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -125,11 +126,26 @@ def _read_part(part: Any, name: str, by_client: bool, settings: DataSettings) ->
     }
 
 
+def _labelled(source: Any, name: str) -> Any:
+    """A Hugging Face data set without the rows whose ClassLabel is -1, which means that they have none."""
+    features = getattr(source, "features", None) if hasattr(source, "select") else None
+    key = next((key for key in TARGET_NAMES if hasattr((features or {}).get(key), "names")), None)
+    if key is None or (is_labelled := source.with_format("numpy", [key])[:][key] >= 0).all():
+        return source
+    if not is_labelled.any():
+        raise InputError(f"every label of {name} is -1, which means none. Leave that set out.")
+    logging.getLogger(__name__).info(
+        f"{(~is_labelled).sum():,} rows of {name} have no label (-1), and are left out."
+    )
+    return source.select(np.flatnonzero(is_labelled))
+
+
 def _read(source: Any, name: str, reader: SampleReader) -> tuple[Inputs, Any]:
     if (
         type(source) is data.TensorDataset and len(source.tensors) == 2
     ):  # a subclass may transform its samples
         source = source.tensors
+    source = _labelled(source, name)
     if _is_pair_of_arrays(source):
         return to_numpy(source[0], name), to_numpy(source[1], name)
     if isinstance(source, data.DataLoader):

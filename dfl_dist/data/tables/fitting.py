@@ -1,43 +1,60 @@
-"""Makes a data set of a table, with the encoding that its training rows give."""
+"""Makes a data set of a table, and completes the schema that it is read by.
 
-from pathlib import Path
+A run stores that schema as its `encoding`, with what the keys made of it: the `task` and its `classes`, the
+`targets`, the `client_column` and the `clients`, the `group_column`, whether it `groups_copies`, and the `order` of
+the columns that no key names. `declared` is the checksum of the user's schema. One of text also has the
+`text_column`, the `prompt_columns`, and `text` for data/text/.
+"""
+
+import copy
+import logging
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
 from dfl_dist.data.dataset import Dataset, Samples, fingerprint
-from dfl_dist.data.inputs import Inputs
 from dfl_dist.data.labels import check_classes
-from dfl_dist.data.padding import mask_of
 from dfl_dist.data.settings import DataSettings
 from dfl_dist.data.splits.holdout import held_out_note, hold_out
-from dfl_dist.data.tables.advice import (
-    Suspects,
-    describe_features,
-    describe_target,
-    warn_of_repeated_ids,
-    warn_of_stray_classes,
+from dfl_dist.data.tables import inference
+from dfl_dist.data.tables.column import Column
+from dfl_dist.data.tables.describing import describe_inputs, describe_target
+from dfl_dist.data.tables.folders import SPLITS, TEST, TRAIN, VAL
+from dfl_dist.data.tables.grouping import Grouping
+from dfl_dist.data.tables.inputs import encode_column, input_specs, stack_inputs
+from dfl_dist.data.tables.leaks import revealing
+from dfl_dist.data.tables.roles import find_roles, headings, read_clients, read_splits
+from dfl_dist.data.tables.schema import (
+    INPUTS,
+    Layout,
+    Schema,
+    column_line,
+    load_schema,
+    schema_checksum,
+    settle,
 )
-from dfl_dist.data.tables.encoding import Encoding, text_samples
-from dfl_dist.data.tables.features import feature_values, fit_feature, input_order, inputs
-from dfl_dist.data.tables.frames import sheets_of
-from dfl_dist.data.tables.layout import TEST, TRAIN, VAL
-from dfl_dist.data.tables.roles import Roles, find_roles, headings, read_clients, read_splits
 from dfl_dist.data.tables.sheet import heading_key
-from dfl_dist.data.tables.table import Table
-from dfl_dist.data.tables.targets import choose_task, class_names, read_targets
+from dfl_dist.data.tables.table import open_table
+from dfl_dist.data.tables.targets import infer_classes, infer_task, read_targets
 from dfl_dist.data.tables.words import word_key
-from dfl_dist.data.text.characters import MAX_LENGTH, read_texts, vocabulary
+from dfl_dist.data.text.samples import fit_text, has_text, text_samples
 from dfl_dist.errors import InputError, some
+
+log = logging.getLogger(__name__)
 
 
 def fit_dataset(source: Any, settings: DataSettings) -> Dataset:
     """`source` is a path, or tables in memory."""
-    table = Table(source, headings(settings)) if isinstance(source, Path) else Table.of(sheets_of(source))
-    fitting = Fitting(table, find_roles(table, settings), settings)
-    train, val, test = fitting.columns() if fitting.roles.targets else fitting.texts()
+    fitting = _Fitting(source, settings)
+    y = fitting.read_targets()
+    parts = fitting.split(y)
+    train, val, test = fitting.text_samples(y, parts) if fitting.roles.text else fitting.samples(y, parts)
     encoding = fitting.encoding
+    for warning in fitting.warnings:
+        log.warning("%s", warning)
     return Dataset(
         train,
         test,
@@ -46,161 +63,249 @@ def fit_dataset(source: Any, settings: DataSettings) -> Dataset:
         std=None,
         fingerprint=fingerprint(train, test, val, about=_in_one_spelling(encoding)),
         task=encoding["task"],
-        val=val if len(val.y) else None,
+        val=val if any(settings.gather(len(val.y))) else None,
         client_names=encoding["clients"],
         encoding=encoding,
         notes=tuple(fitting.notes),
+        warnings=tuple(fitting.warnings),
     )
 
 
-class Fitting:
-    """The steps from a table to its training, validation and test samples, which fill `encoding` and `notes`."""
+class _Fitting:
+    """The steps from a table to its samples. They fill `encoding`, unless that is a run's stored one."""
 
-    def __init__(self, table: Table, roles: Roles, settings: DataSettings) -> None:
-        self.table, self.roles, self.settings = table, roles, settings
-        self.encoding: Encoding = {
+    def __init__(self, source: Any, settings: DataSettings) -> None:
+        schema = load_schema(settings.schema)
+        self.settings, self.gather, self.infers = settings, settings.gather, "task" not in schema
+        self.table = table = open_table(source, schema, headings(settings) if self.infers else _named(schema))
+        self.roles = roles = find_roles(table, settings, schema)
+        self.notes, self.warnings = table.notes, table.warnings
+        self.left_out = dict.fromkeys(roles.dropped, "drop_columns says")
+        self.encoding: Schema = self._begin(schema) if self.infers else copy.deepcopy(schema)
+        self.specs = specs = self.encoding["columns"]
+        if self.infers:
+            inputs = [name for name in roles.others if specs[name].get("type", "number") in INPUTS]
+            self.left_out |= {name: "the schema says" for name in roles.others if "type" in specs[name]}
+        else:
+            inputs = list(input_specs(self.encoding))
+        self.inputs = {name: self._column(name) for name in inputs}
+        self.targets = {name: self._column(name) for name in roles.targets}
+        if roles.text:
+            prompts = [table.column(name).texts() for name in roles.prompts]
+            self.cells = {"text": table.column(roles.text).texts(), "prompt": prompts}
+
+    def _begin(self, schema: Schema) -> Schema:
+        """The user's schema, with how the files were read and with the types that the keys give."""
+        roles, specs = self.roles, copy.deepcopy(self.roles.declared)
+        layouts: dict[str, list[Layout]] = {}  # by name, which the files of several sites may share
+        for name, layout in sorted(
+            chain(*map(dict.items, self.gather(self.table.layouts()))), key=itemgetter(0)
+        ):
+            layouts.setdefault(name, []).append(layout)
+        shared = _common(list(chain(*layouts.values())))
+        files = {
+            name: {k: v for k, v in _common(own).items() if k not in shared} for name, own in layouts.items()
+        }
+        unused = [*roles.dropped, *(roles.others if roles.text else ())]
+        self._unused = [name for name in (*unused, *roles.others) if specs[name].get("type") == "id"]
+        self._unused += [name for name in unused if "type" not in specs[name]]
+        for name in (*unused, roles.client, roles.split):
+            if name:
+                specs[name] = {"type": "id" if specs[name].get("type") == "id" else "ignore"}
+        specs |= {name: {"type": "text"} for name in (roles.text, *roles.prompts) if name}
+        specs |= {roles.group: {"type": "id"}} if roles.group else {}
+        return schema | {
+            "file": shared,
+            "files": schema["files"] | {name: own for name, own in files.items() if own},
+            "columns": specs,
             "targets": roles.targets,
             "client_column": roles.client,
-            "columns": roles.others,
+            "group_column": roles.group,
+            "groups_copies": "copies" not in schema,
+            "order": roles.others,
+            "declared": schema_checksum(file) if isinstance(file := self.settings.schema, str) else None,
         }
-        self.notes: list[str] = []
 
-    def columns(self) -> list[Samples]:
-        targets = [self.table.column(name) for name in self.roles.targets]
-        task = choose_task(targets, self.settings.task)
-        classes = class_names(targets, task)
-        y = read_targets(targets, task, classes)
-        self.encoding |= {"task": task, "classes": classes}
-        self.notes.append(describe_target(task, self.roles.targets, classes, self.settings.task == "auto"))
-        parts, clients = self._split(y, np.ones(len(y), bool))
-        warn_of_repeated_ids(
-            self.table, [*self.roles.others, *self.roles.dropped], parts[TRAIN], parts[TEST], clients
-        )
-        if task == "classification":
-            if len(classes) > max(20, len(y) / 2):
+    def _column(self, name: str) -> Column:
+        return self.table.column(name, self.specs.get(name))
+
+    def read_targets(self) -> np.ndarray:
+        """A target for each row; zeros for a language model."""
+        encoding, wanted = self.encoding, self.settings.task
+        if not self.targets:
+            if wanted not in ("auto", "next-token"):
                 raise InputError(
-                    f"column {targets[0].name} would give {len(classes):,} classes for {len(y):,} rows, such as "
-                    f"{some(classes)}. Name another target_column, or give amounts as plain numbers."
+                    f"task={wanted} needs a target_column. A text_column alone is for next-token."
                 )
-            warn_of_stray_classes(targets[0], y, classes)
-            check_classes(*({classes[c] for c in np.unique(y[parts[part]])} for part in (TRAIN, TEST)))
-        if self.roles.text:
-            return _in_parts(Samples(self._tokenise(self.roles.text), torch.from_numpy(y), clients), parts)
-        values = self._fit_features(parts[TRAIN], Suspects(y, task, parts[TRAIN]))
-        return [
-            Samples(
-                torch.from_numpy(inputs(self.encoding["features"], values, rows)),
-                torch.from_numpy(y[rows]),
-                None if clients is None else clients[rows],
-            )
-            for rows in parts
-        ]
+            encoding["task"] = "next-token"
+            return np.zeros(len(self.table))
+        if self.infers:
+            encoding["task"] = infer_task(self.targets, self.specs, wanted, self.gather)
+            encoding["classes"], first = self.roles.targets, self.roles.targets[0]
+            if encoding["task"] == "classification":
+                infer_classes(self.targets[first], self.specs[first], self.gather, self.warnings)
+                encoding["classes"] = self.specs[first]["values"]
+        self.notes.append(describe_target(encoding, wanted == "auto"))
+        amounts = inference.read_amounts(self.targets, self.specs, self.gather)
+        return read_targets(list(self.targets.values()), encoding["task"], encoding["classes"], amounts)
 
-    def texts(self) -> list[Samples]:
-        name, tokenizer = self.roles.text or "", self.settings.tokenizer
-        if self.settings.task not in ("auto", "next-token"):
-            raise InputError(
-                f"task={self.settings.task} needs a target_column. A text_column alone is for next-token."
-            )
-        self.encoding["task"], texts = "next-token", self._read_texts(name)
-        filled, length = np.array([bool(text.strip()) for text in texts]), self.encoding["max_length"]
-        parts, clients = self._split(np.zeros(len(texts)), filled)
-        tokens = tokenizer.vocabulary() if tokenizer else vocabulary([texts[row] for row in parts[TRAIN]])
-        self.encoding["classes"] = tokens
-        kind = "in the model's tokens" if tokenizer else f"of {len(tokens) - 2} distinct characters"
-        self.notes.insert(0, f"column {name}: text {kind}, in samples of {length}")
-        if not filled.all():
-            self.notes.append(f"left out, as they have no text: {np.count_nonzero(~filled):,} rows")
-        if self.roles.others:
-            self.notes.append(f"not used: {some(self.roles.others)}")
-        if tokenizer:  # all at once, so that the three sets get one width
-            x, y, origins = tokenizer.pieces(texts, length)
-            whole = Samples(x, y, None if clients is None else clients[origins])
-            return _in_parts(whole, [np.flatnonzero(np.isin(origins, rows)) for rows in parts])
-        return [
-            text_samples(
-                [texts[row] for row in rows], self.encoding, None if clients is None else clients[rows]
-            )
-            for rows in parts
-        ]
-
-    def _read_texts(self, name: str) -> list[str]:
-        wanted, tokenizer = self.settings.max_length, self.settings.tokenizer
-        length = tokenizer.length(wanted) if tokenizer else wanted or MAX_LENGTH
-        self.encoding |= {"text_column": name, "max_length": length}
-        self.encoding |= {"tokenised": True} if tokenizer else {}
-        return read_texts(self.table.column(name), as_typed=bool(tokenizer))
-
-    def _tokenise(self, name: str) -> Inputs:
-        """A sample for each row of the table."""
-        assert self.settings.tokenizer
-        texts, length = self._read_texts(name), self.encoding["max_length"]
-        if (empty := sum(not text.strip() for text in texts)) == len(texts):
-            raise InputError(f"column {name} holds no text. Name another text_column.")
-        x = self.settings.tokenizer.whole(texts, length)
-        full = int(mask_of(x).sum(1).eq(length).sum())
-        self.notes.append(f"column {name}: text of up to {x.shape[1]} of the model's tokens")
-        self.notes += [f"texts that reach max_length={length}, and end there: {full:,}"] * bool(full)
-        self.notes += [f"rows whose text is empty: {empty:,}"] * bool(empty)
-        self.notes += [f"not used: {some(self.roles.others)}"] * bool(self.roles.others)
-        return x
-
-    def _split(self, y: np.ndarray, used: np.ndarray) -> tuple[list[np.ndarray], np.ndarray | None]:
-        """The training, validation and test rows, and each row's client."""
-        splits = np.where(used, read_splits(self.table, self.roles.split), -1)
-        train = np.flatnonzero(splits == TRAIN)
-        if not len(train):
+    def split(self, y: np.ndarray) -> list[np.ndarray]:
+        """The training, validation and test rows. It also reads the inputs, as ids and copies have a say."""
+        encoding, settings = self.encoding, self.settings
+        splits = read_splits(self.table, self.roles.split)
+        if not self.targets:
+            splits[~has_text(self.cells)] = -1
+        if not len(train := np.flatnonzero(splits == TRAIN)):
             raise InputError(
                 "it has no training rows. Give some, in a file or with a split that is named train."
             )
-        clients, self.encoding["clients"] = read_clients(self.table, self.roles.client, train)
-        if names := self.encoding["clients"]:
+        self.clients = read_clients(self.table, self.roles.client, train, encoding, self.gather)
+        if names := encoding["clients"]:
             self.notes.append(f"clients, by {self.roles.client or 'file'}: {some(names)}")
-        if not (splits == TEST).any():
-            fraction, owners = self.settings.test_fraction, None if clients is None else clients[train]
-            splits[train[hold_out(y[train], self.encoding["task"], owners, self.settings)]] = TEST
-            self.notes.append(held_out_note(fraction, clients is not None))
+        grouping = self._read_inputs(y)
+        self.groups, copies = grouping.groups(encoding["groups_copies"])
+        if grouping.group:
+            self.notes.append(f"kept together: the rows that share a value of {grouping.group.name}")
+        if copies is not None:
+            self.notes.append(
+                f"kept together: {len(y) - len(np.unique(copies)):,} copies, with the rows they copy"
+            )
+        if not any(self.gather(bool((splits == TEST).any()))):
+            clients, groups = (None if ids is None else ids[train] for ids in (self.clients, self.groups))
+            splits[train[hold_out(y[train], encoding["task"], clients, settings, names, groups)]] = TEST
+            self.notes.append(held_out_note(settings.test_fraction, clients is not None))
         else:
-            self.settings.warn_if_fraction_is_set()
-        return [np.flatnonzero(splits == part) for part in (TRAIN, VAL, TEST)], clients
+            settings.warn_if_fraction_is_set()
+        parts = [np.flatnonzero(splits == part) for part in (TRAIN, VAL, TEST)]
+        self.warnings += grouping.check_group(parts[TRAIN], held := np.flatnonzero(splits > TRAIN))
+        self.warnings += grouping.check_copies(parts[TRAIN], held)
+        if encoding["task"] == "classification":
+            seen = self.gather([np.unique(y[parts[part]]).tolist() for part in (TRAIN, TEST)])
+            check_classes(*({encoding["classes"][n] for site in seen for n in site[part]} for part in (0, 1)))
+        return parts
 
-    def _fit_features(self, train: np.ndarray, suspects: Suspects) -> list[np.ndarray]:
-        """Each feature's values, for all rows."""
-        features, values = [], []
-        left_out = dict.fromkeys(self.roles.dropped, "drop_columns says")
-        for name in sorted(self.roles.others, key=input_order):
-            column = self.table.column(name)
-            if isinstance(feature := fit_feature(column, train), str):
-                left_out[name] = feature
-                continue
-            features.append(feature)
-            values.append(feature_values(column, feature))
-            suspects.inspect(column, feature, values[-1])
-        if not features:
+    def _read_inputs(self, y: np.ndarray) -> Grouping:
+        specs, roles = self.specs, self.roles
+        readings = inference.infer_types(self.inputs, specs, self.gather) if self.infers else {}
+        self.amounts = inference.read_amounts(self.inputs, specs, self.gather)
+        values = {roles.targets[0]: y.reshape(len(y), -1)[:, 0].astype(np.float64)} if roles.targets else {}
+        if roles.text:
+            rows = map(repr, zip(self.cells["text"], *self.cells["prompt"], strict=True))
+            numbers: dict[str, float] = {}
+            values[roles.text] = np.array([numbers.setdefault(row, float(len(numbers))) for row in rows])
+        for name, column in self.inputs.items():
+            values[name] = self.amounts[name] if name in self.amounts else column.words.numbered()
+        clients = np.zeros(len(y), np.int64) if self.clients is None else self.clients + 1  # -1 is no client
+        group = self.encoding["group_column"]
+        grouping = Grouping(values, specs, clients, self._column(group) if group else None)
+        if self.infers:
+            guessed = {name: self.inputs[name] for name in self.inputs if "type" not in roles.declared[name]}
+            for name in guessed.keys() & self.amounts.keys():
+                inference.refuse_codes_for_missing(guessed[name], self.amounts[name])
+            unused = {name: self._readable(name) for name in self._unused}
+            ids = grouping.find_ids(guessed | unused, readings, self.gather)
+            self.left_out |= dict.fromkeys(ids, "an id or free text")
+            self.encoding["group_column"] = grouping.group and grouping.group.name
+        return grouping
+
+    def _readable(self, name: str) -> Column | None:
+        """A column that is left out need not be in every file, and may hold lists."""
+        try:
+            return column if (column := self._column(name)).cells else None
+        except InputError:
+            return None
+
+    def samples(self, y: np.ndarray, parts: list[np.ndarray]) -> list[Samples]:
+        train, left_out = parts[TRAIN], self.left_out
+        if self.infers:
+            amounts = {name: x for name, x in self.amounts.items() if self.specs[name]["type"] in INPUTS}
+            left_out |= inference.infer_scales(amounts, self.specs, train, self.gather)
+            left_out |= inference.infer_categories(self.inputs, self.specs, train, self.gather, self.warnings)
+        specs = input_specs(self.encoding)
+        left_out = {name: why for name, why in left_out.items() if name not in specs}
+        if not specs:
             why = some([f"{name} ({reason})" for name, reason in left_out.items()])
             raise InputError(
                 "no column is left to predict from. Give columns of numbers or categories."
                 + (f" Left out: {why}." if why else "")
             )
-        suspects.warn()
-        self.encoding["features"] = features
-        self.notes += describe_features(features, left_out)
-        return values
+        columns = {
+            name: encode_column(self.inputs[name], specs[name], self.amounts.get(name)) for name in specs
+        }
+        self.notes += describe_inputs(specs, left_out)
+        self._warn_of_inputs(columns, y, train)
+        inputs = (stack_inputs(list(specs.values()), list(columns.values()), rows) for rows in parts)
+        return [
+            self._samples(torch.from_numpy(x), y[rows], rows) for x, rows in zip(inputs, parts, strict=True)
+        ]
+
+    def _warn_of_inputs(self, columns: dict[str, np.ndarray], y: np.ndarray, train: np.ndarray) -> None:
+        if ids := [name for name, why in self.left_out.items() if why == "an id or free text"]:
+            self.warnings.append(
+                f"These columns look like ids or free text, and are left out: {some(ids)}. Is one an input? "
+                + settle(*(column_line(ids[0], type=kind) for kind in ("id", "number", "category")))
+            )
+        for name, values in columns.items():
+            if all(word_key(value) in SPLITS for value in self.specs[name].get("values", [""])):
+                self.warnings.append(
+                    f"Column {name} is an input, but looks like a split. Name it as split_column."
+                )
+            if (unknown := values == -1).any() and "values" in self.roles.declared[name] and self.infers:
+                self.warnings.append(
+                    f"The {self.inputs[name].quote(unknown)}, which the schema's values lack."
+                )
+        if leaks := revealing(columns, y, self.encoding["task"] != "regression", train):
+            self.warnings.append(
+                f"Each of these columns alone gives the target away: {some(leaks)}. "
+                "If it is not known before the target is, name it in drop_columns."
+            )
+
+    def text_samples(self, y: np.ndarray, parts: list[np.ndarray]) -> list[Samples]:
+        encoding, labelled = self.encoding, bool(self.targets)
+        spec, tokens, notes = fit_text(self.cells, parts[TRAIN], self.settings, labelled)
+        if self.infers:
+            encoding |= {"text_column": self.roles.text, "prompt_columns": self.roles.prompts, "text": spec}
+            encoding |= {key: spec[key] for key in ("max_length", "tokenised") if spec[key]}
+            encoding.setdefault("classes", tokens)
+        self.notes += [f"column {self.roles.text}: {notes[0]}", *notes[1:]]
+        if empty := len(y) - sum(map(len, parts)):
+            self.notes.append(f"left out, as they have no text: {empty:,} rows")
+        if self.roles.others:
+            self.notes.append(f"not used: {some(self.roles.others)}")
+        tokenizer = self.settings.tokenizer
+        x, targets, rows = text_samples(
+            self.cells, encoding["text"], encoding["classes"], tokenizer, labelled
+        )
+        whole = self._samples(x, y if targets is None else targets.numpy(), rows)
+        return [whole.take(np.isin(rows, part)) for part in parts]
+
+    def _samples(self, x: Any, y: np.ndarray, rows: np.ndarray) -> Samples:
+        clients, groups = (None if ids is None else ids[rows] for ids in (self.clients, self.groups))
+        return Samples(x, torch.from_numpy(y), clients, groups)
 
 
-def _in_parts(whole: Samples, parts: list[np.ndarray]) -> list[Samples]:
-    return [whole.take(rows) for rows in parts]
+def _common(layouts: list[Layout]) -> Layout:
+    return {key: value for key, value in layouts[0].items() if all(own.get(key) == value for own in layouts)}
 
 
-def _in_one_spelling(encoding: Encoding) -> dict[str, Any]:
-    """What a result depends on, which is the same for a table and its untidy twin."""
+def _named(encoding: Schema) -> list[str]:
+    texts = [name for name, spec in encoding["columns"].items() if spec["type"] == "text"]
+    return [*encoding["targets"], *texts, *input_specs(encoding)]
+
+
+def _in_one_spelling(encoding: Schema) -> dict[str, Any]:
+    """What a result depends on, which is the same for a table and its untidy twin. Stored runs hold its hash."""
     classes = encoding["classes"]
     if encoding["task"] != "next-token":
         classes = list(map(word_key if encoding["task"] == "classification" else heading_key, classes))
-    features = [
-        [heading_key(feature["name"]), list(map(word_key, feature.get("categories", [])))]
-        + [feature.get(key) for key in ("mean", "deviation", "missing")]
-        for feature in encoding.get("features", [])
+    inputs = [
+        [
+            heading_key(name),
+            [*map(word_key, spec.get("values", []))],
+            *map(spec.get, ("mean", "scale")),
+            bool(spec.get("gaps")),
+        ]
+        for name, spec in input_specs(encoding).items()
     ]
     clients = list(map(word_key, encoding["clients"] or []))
-    return {"task": encoding["task"], "classes": classes, "features": features, "clients": clients}
+    return {"task": encoding["task"], "classes": classes, "features": inputs, "clients": clients}

@@ -1,185 +1,200 @@
-"""The rows of one or more files, and their columns as numbers, dates, words or texts."""
+"""The one reader of tables: the rows of a file, of a folder or from memory, read as a schema says."""
 
-import unicodedata
-from collections.abc import Sequence
-from functools import cached_property
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dfl_dist.data.tables.cells import MISSING, Values, read_dates, read_numbers, unit_of
-from dfl_dist.data.tables.formats import read_sheet
-from dfl_dist.data.tables.layout import SPLITS, Source, find_sources
-from dfl_dist.data.tables.sheet import Sheet, heading_key
-from dfl_dist.data.tables.words import Words
-from dfl_dist.errors import InputError, did_you_mean
+from dfl_dist.data.tables.column import Column, Part
+from dfl_dist.data.tables.folders import (
+    SPLITS,
+    SUFFIXES,
+    TRAIN,
+    Source,
+    files_in,
+    folder_sources,
+    lone_source,
+    name_in,
+    suffix_of,
+)
+from dfl_dist.data.tables.formats import frame_sheet, read_sheet
+from dfl_dist.data.tables.schema import Schema, file_line, layout_of, settle
+from dfl_dist.data.tables.sheet import Request, Sheet, heading_key, holds_wanted
+from dfl_dist.errors import InputError, did_you_mean, some
 
 _LISTED = 40  # columns in a message
+_MAY_BE_TABLES = (".txt", ".dat", ".data", ".json")
+_DOCUMENT = re.compile(
+    r".*\.(md|rst|pdf|docx?|html?|ya?ml|toml|py|r|ipynb|sh|log|crc|png|jpg|svg|bib)|[^.]*", re.I
+)
 
 
 class Table:
-    """The rows of a file, or of all tables in a folder, one file after another."""
+    """The rows of some sheets, one after another."""
 
-    def __init__(self, path: Path, wanted: Sequence[str]) -> None:
-        sources, sheets = find_sources(path), []
-        for source in sources:
-            try:
-                sheets.append(read_sheet(source.path, wanted))
-            except InputError as error:
-                where = "" if source.path == path else f"{source.path.relative_to(path)}: "
-                raise InputError(f"{where}{error}") from error.__cause__
-        self._hold(sources, sheets, path if path.is_dir() else None)
-
-    @classmethod
-    def of(cls, sheets: list[Sheet]) -> "Table":
-        """A table from memory. A sheet whose path is the name of a split holds that split."""
-        table = cls.__new__(cls)
-        sources = [Source(sheet.path, SPLITS.get(sheet.path.name)) for sheet in sheets]
-        table._hold(sources, sheets, Path() if len(sheets) > 1 else None)
-        return table
-
-    def _hold(self, sources: list[Source], sheets: list[Sheet], folder: Path | None) -> None:
-        self.sources, self.sheets, self._folder = sources, sheets, folder
+    def __init__(self, sources: list[Source], sheets: list[Sheet]) -> None:
+        self.sources, self.sheets = sources, sheets
         self.sizes = [len(sheet.rows) for sheet in sheets]
-        self._keys: list[dict[str, list[str]]] = [{} for _ in self.sheets]
-        self.names: list[str] = []
-        for sheet, keys in zip(self.sheets, self._keys, strict=True):
-            known = set(map(heading_key, self.names))
-            self.names += [name for name in sheet.columns if heading_key(name) not in known]
-            for name in sheet.columns:
-                keys.setdefault(heading_key(name), []).append(name)
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._headings: list[dict[str, list[str]]] = []
+        for source, sheet in zip(sources, sheets, strict=True):
+            for name, value in source.partition:
+                sheet.columns.setdefault(name, pa.chunked_array([pa.repeat(value, len(sheet.rows))]))
+            self._headings.append(by_heading(list(sheet.columns)))
+            self.notes += [f"{source.name} {note}".strip() for note in sheet.notes]
+            self.warnings += [f"In {source.name or 'the table'}, {warning}." for warning in sheet.warnings]
+        self.names = united([list(sheet.columns) for sheet in sheets])
+        self._names = by_heading(self.names)
 
     def __len__(self) -> int:
         return sum(self.sizes)
 
-    def matches(self, name: str) -> list[str]:
-        return (
-            [name] if name in self.names else [n for n in self.names if heading_key(n) == heading_key(name)]
-        )
+    def has(self, name: str) -> bool:
+        """Whether every file has such a column."""
+        return all(heading_key(name) in headings for headings in self._headings)
 
-    def find(self, name: str, key: str) -> str:
-        """The table's own spelling of a heading."""
-        if len(found := self.matches(name)) > 1:
-            raise InputError(f"{key}: {name} could be {' or '.join(found)}. Spell it as the table does.")
-        if not found:
-            raise InputError(
-                f"{key}: there is no column {name}.{did_you_mean(name, self.names)} {self.listing}"
-            )
-        return found[0]
-
-    @property
-    def listing(self) -> str:
-        names = self.names
-        if len(names) > _LISTED:
-            names = [*names[: _LISTED // 2], f"{len(names) - _LISTED} more", *names[-_LISTED // 2 :]]
-        return f"The columns are {', '.join(names)}."
-
-    def column(self, name: str) -> "Column":
-        parts = []
-        for sheet, keys in zip(self.sheets, self._keys, strict=True):
-            found = [name] if name in sheet.columns else keys.get(heading_key(name), [])
+    def column(self, name: str, spec: Mapping[str, Any] | None = None) -> Column:
+        parts, key = [], heading_key(name)
+        for source, sheet, headings in zip(self.sources, self.sheets, self._headings, strict=True):
+            found = [name] if name in sheet.columns else headings.get(key, [])
             if len(found) != 1:
-                nearest = did_you_mean(name, sheet.columns)
+                cure = "Give all files the same columns, or name it in drop_columns."
                 raise InputError(
-                    f"{self._file(sheet)} has no column {name}.{nearest} Give all files the same columns"
-                    + (", or name it in drop_columns." if len(self.sheets) > 1 else ".")
+                    f"{source.name or 'it'} has no column {name}.{did_you_mean(name, sheet.columns)} "
+                    + (cure if key in self._names and not found else listing(list(sheet.columns)))
                 )
-            cells = sheet.columns[found[0]]
-            if not any(
-                is_a(cells.type) for is_a in (pa.types.is_string, pa.types.is_integer, pa.types.is_floating)
-            ):
-                raise InputError(
-                    f"column {name} holds {cells.type} in each cell. Give each value a column of its own, "
-                    "or name it in drop_columns."
-                )
-            parts.append(cells)
-        return Column(name, parts, self)
+            parts.append(Part(source.name, sheet, found[0]))
+        return Column(name, parts, (spec or {}).get("missing", []))
 
-    def place(self, row: int) -> str:
-        """Where a user finds a row."""
-        part = int(np.searchsorted(np.cumsum(self.sizes), row, side="right"))
-        number = self.sheets[part].rows[row - sum(self.sizes[:part])]
-        return f"row {number}" + (f" of {self._file(self.sheets[part])}" if self._folder else "")
+    def layouts(self) -> dict[str, dict[str, Any]]:
+        """How each file was read."""
+        return {
+            source.name or source.path.name: s.layout
+            for source, s in zip(self.sources, self.sheets, strict=True)
+        }
 
-    def _file(self, sheet: Sheet) -> str:
-        return str(sheet.path.relative_to(self._folder)) if self._folder else sheet.path.name
+    def by_file(self, values: Sequence[Any]) -> np.ndarray:
+        return np.repeat(values, self.sizes)
 
 
-class Column:
-    """One column's cells. Each file's part is read by that file's conventions."""
+def by_heading(names: list[str]) -> dict[str, list[str]]:
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(heading_key(name), []).append(name)
+    return spellings
 
-    def __init__(self, name: str, parts: list[pa.ChunkedArray], table: Table) -> None:
-        self.name, self._parts, self._table = name, parts, table
 
-    @cached_property
-    def numbers(self) -> Values:
-        parts = zip(self._parts, self._table.sheets, strict=True)
-        return _joined([read_numbers(part, sheet.decimal) for part, sheet in parts])
+def united(headings: list[list[str]]) -> list[str]:
+    """The columns of several tables, each in its first spelling."""
+    names, known = list(headings[0]), set(map(heading_key, headings[0]))
+    for others in headings[1:]:
+        added = [name for name in others if others != headings[0] and heading_key(name) not in known]
+        names, known = names + added, known | set(map(heading_key, added))
+    return names
 
-    @cached_property
-    def dates(self) -> Values:
-        return _joined(list(map(read_dates, self._parts)))
 
-    @cached_property
-    def names(self) -> Words:
-        """The cells as they were typed, less the spaces around them."""
-        encoded = self.texts.combine_chunks().dictionary_encode()
-        texts = [unicodedata.normalize("NFC", text.strip()) for text in encoded.dictionary.to_pylist()]
-        return Words(texts, encoded.indices.to_numpy())
+def listing(names: list[str]) -> str:
+    if len(names) > _LISTED:
+        names = [*names[: _LISTED // 2], f"{len(names) - _LISTED} more", *names[-_LISTED // 2 :]]
+    return f"The columns are {', '.join(names)}."
 
-    @cached_property
-    def words(self) -> Words:
-        """The same, with "" for a word that means a missing value."""
-        return Words(["" if text.lower() in MISSING else text for text in self.names.texts], self.names.codes)
 
-    @property
-    def texts(self) -> pa.ChunkedArray:
-        chunks = [
-            chunk for part in self._parts for chunk in part.cast(pa.large_string()).fill_null("").chunks
-        ]
-        return pa.chunked_array(chunks, pa.large_string())
-
-    @cached_property
-    def unit(self) -> str:
-        """What was taken off the numbers, such as kg. Files that differ in it are refused."""
-        units: dict[str, int] = {}
-        for start, part in zip(np.cumsum([0, *self._table.sizes]), self._parts, strict=False):
-            is_read = ~np.isnan(self.numbers.values[start : start + len(part)])
-            if is_read.any() and (unit := unit_of(str(part[row := int(is_read.argmax())].as_py()))):
-                units.setdefault(unit, start + row)
-        if len(units) > 1:
-            found = " and ".join(f"{unit} in {self._table.place(row)}" for unit, row in units.items())
-            raise InputError(f"column {self.name} is in {found}. Convert it to one unit.")
-        return next(iter(units), "")
-
-    def checked(self, kind: str) -> np.ndarray:
-        """The cells as the numbers or dates that they must be, with NaN for a missing one."""
-        values, stray, doubtful = self.dates if kind == "date" else self.numbers
-        self.refuse(
-            stray, f"which is not a {kind}. Correct it, empty the cell, or name the column in drop_columns"
+def open_table(source: Any, schema: Schema, wanted: Sequence[str], every_row: bool = False) -> Table:
+    """`source` is a path, or tables in memory: one, a pair (train, test), or a mapping by split."""
+    request = Request({}, wanted, every_row=every_row)
+    if not isinstance(source, Path):
+        return _from_memory(source, schema, request)
+    if not source.is_dir():
+        return Table([lone_source(source)], [_read(source, schema, request)])
+    names = {file: name_in(source, file) for file in files_in(source)}
+    files = [file for file, name in names.items() if not layout_of(schema, name).get("skip")]
+    sheets: dict[Path, Sheet] = {}
+    for file in files:
+        if suffix_of(file) in _MAY_BE_TABLES and not re.match("(?i)readme|licen[cs]e", file.name):
+            with suppress(InputError):
+                sheet = _read(file, schema, replace(request, file=names[file]))
+                if holds_wanted(list(sheet.columns), wanted):
+                    sheets[file] = sheet
+    tables = [file for file in files if suffix_of(file) in SUFFIXES or file in sheets]
+    if not (tables := tables or [file for file in files if suffix_of(file) in _MAY_BE_TABLES]):
+        raise InputError(f"it holds no table. Give files of one of the types {', '.join(SUFFIXES)}.")
+    sources = folder_sources(source, tables)
+    if has_splits := any(each.split == TRAIN for each in sources):
+        sources = [each for each in sources if each.split is not None]
+    used = {each.path for each in sources}
+    documents = [file for file in files if file not in used and _is_document(file)]
+    others = [names[file] for file in files if file not in used and file not in documents]
+    if others and (not has_splits or len({each.client for each in sources if each.split == TRAIN}) > 1):
+        why = (
+            "has none of train, val and test in its name"
+            if has_splits
+            else "cannot be read as a table with the target"
         )
-        cure = (
-            "Write the dates as 2024-12-31"
-            if kind == "date"
-            else "Leave out the marks between thousands, or give one such number a fourth decimal"
+        raise InputError(
+            f"{others[0]} {why}, so a site's rows could be lost. Save it as the others are. Or is it no part of the "
+            f"data? {settle(file_line(others[0], skip=True))}"
         )
-        self.refuse(doubtful, f"which can be read in two ways. {cure}")
-        if kind == "number":
-            _ = self.unit
-        return values
-
-    def refuse(self, faulty: np.ndarray, why: str) -> None:
-        if faulty.any():
-            raise InputError(f"{self.quote(faulty)}, {why}.")
-
-    def quote(self, marked: np.ndarray) -> str:
-        """The first of the marked cells, for a message."""
-        row, others = int(marked.argmax()), int(marked.sum()) - 1
-        text = self.texts[row].as_py().strip()
-        more = f" (and the like in {others:,} more)" if others else ""
-        return f"column {self.name} {f'holds {text[:40]!r}' if text else 'is empty'} in {self._table.place(row)}{more}"
+    for each in sources:
+        try:
+            sheets[each.path] = sheets.get(each.path) or _read(
+                each.path, schema, replace(request, file=each.name)
+            )
+        except InputError as error:
+            raise InputError(f"{each.name}: {error}") from error.__cause__
+    table = Table(sources, [sheets[each.path] for each in sources])
+    if documents:
+        table.notes.append(f"left out, as they are no tables: {some([names[file] for file in documents])}")
+    if others:
+        table.warnings.append(f"These files are left out, as no split's tables: {some(others)}.")
+    return table
 
 
-def _joined(parts: list[Values]) -> Values:
-    return parts[0] if len(parts) == 1 else Values(*map(np.concatenate, zip(*parts, strict=True)))
+def _is_document(file: Path) -> bool:
+    described = re.match(
+        r"(?i)readme|licen[cs]e|notes?\b|(dataset_)?info|meta|codebook|sha\d+sums", file.name
+    )
+    return suffix_of(file) not in SUFFIXES and bool(described or _DOCUMENT.fullmatch(file.name))
+
+
+def _read(file: Path, schema: Schema, request: Request) -> Sheet:
+    """A run's stored layout is tried first. A file that was saved in another way gets one of its own."""
+    layout = layout_of(schema, request.file or file.name)
+    sheet = None
+    if "task" not in schema or schema.get("is_declared"):
+        sheet = read_sheet(file, replace(request, layout=layout))
+    else:
+        # The last row of one file says nothing of another, and neither does its decimal mark if that shows its own.
+        own = ("last_row", "decimal") if schema.get("is_for_new_rows") else ()
+        with suppress(InputError):
+            tried = read_sheet(
+                file, replace(request, layout={k: v for k, v in layout.items() if k not in own})
+            )
+            headings = set(map(heading_key, tried.columns))
+            sheet = tried if headings.issuperset(map(heading_key, request.wanted)) else None
+        kept: dict[str, Any] = {
+            key: layout[key] for key in ("encoding", "missing", "percent") if key in layout
+        }
+        sheet = sheet or read_sheet(file, replace(request, layout=kept))
+    if "decimal" in layout and sheet.layout.get("separator") == layout.get("separator"):
+        sheet.layout.setdefault("decimal", layout["decimal"])
+    if sheet.layout.get("separator") == ",":
+        sheet.layout.setdefault("decimal", ".")
+    return sheet
+
+
+def _from_memory(frames: Any, schema: Schema, request: Request) -> Table:
+    if isinstance(frames, tuple | list) and len(frames) == 2:
+        frames = {"train": frames[0], "test": frames[1]}
+    if isinstance(frames, Mapping) and "train" in frames:
+        frames = {name: frames[name] for name in SPLITS if frames.get(name) is not None}
+    else:
+        frames = {"": frames}
+    request = replace(request, layout=schema["file"])
+    sources = [Source(Path(name), name, SPLITS.get(name)) for name in frames]
+    return Table(sources, [frame_sheet(frame, request) for frame in frames.values()])

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,6 @@ from dfl_dist.data.dataset import LEFT_OUT, require_memory
 MAX_LENGTH = 64
 SPECIAL = ["<start>", "<unknown>"]
 START, _UNKNOWN = range(2)
-
-
-def read_texts(column: Any, as_typed: bool) -> list[str]:
-    texts = column.texts.to_pylist()
-    return texts if as_typed else normalised(texts)
 
 
 def normalised(texts: list[str]) -> list[str]:

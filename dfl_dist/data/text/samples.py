@@ -49,7 +49,7 @@ def fit_text(
             raise InputError(f"prompt_column {_NAME_A_MODEL}.")
         texts, length = _plain(cells["text"]), settings.max_length or characters.MAX_LENGTH
         own = sorted(set("".join(characters.normalised([texts[row] for row in train_rows]))))
-        tokens = characters.vocabulary(["".join(of_site) for of_site in [own]])
+        tokens = characters.vocabulary(["".join(of_site) for of_site in settings.gather(own)])
         note = f"text of {len(tokens) - 2} distinct characters, in samples of {length}"
         return {"max_length": length, "tokenised": False}, tokens, [note]
     length = tokenizer.length(settings.max_length)

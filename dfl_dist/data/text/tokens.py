@@ -100,19 +100,6 @@ class Tokenizer:
             rows += [np.array(tokens, np.int64) for tokens in encoded[TOKENS]]
         return rows
 
-    def pieces(self, texts: list[str], length: int) -> tuple[Bundle, Tensor, np.ndarray]:
-        from dfl_dist.data.text.samples import text_samples
-
-        spec = {"max_length": length}
-        x, y, origins = text_samples({"text": texts, "prompt": []}, spec, [], self, False)
-        assert y is not None
-        return x, y, origins
-
-    def prompts(self, texts: list[str], length: int) -> Bundle:
-        from dfl_dist.data.text.samples import text_prompts
-
-        return text_prompts({"text": texts, "prompt": []}, {"max_length": length}, [], self)
-
 
 def padded(rows: Sequence[Any], padding: int = LEFT_OUT) -> Tensor:
     table = np.full((len(rows), max(map(len, rows), default=1)), padding, np.int64)

@@ -1,24 +1,29 @@
 """Loads a run's data, and deals them to its clients."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from dfl_dist.comm.world import World
 from dfl_dist.config import Config
-from dfl_dist.config.keys import DEFAULT_CLIENTS
+from dfl_dist.config.keys import BUILT_IN, DEFAULT_CLIENTS, DEFAULT_LR
 from dfl_dist.config.settings import select
+from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.federated import FederatedData
-from dfl_dist.data.settings import DataSettings
+from dfl_dist.data.settings import COLUMN_KEYS, DataSettings
 from dfl_dist.data.sites import agreed, site_bounds, with_clients
 from dfl_dist.data.sources.loading import load_dataset
 from dfl_dist.data.splits.earlier import EarlierSplit, SplitMemory
 from dfl_dist.data.splits.partition import PartitionSettings, count_clients, split
+from dfl_dist.data.tables.schema import schema_checksum
 from dfl_dist.errors import InputError
 from dfl_dist.models.pretrained.base import Base
 from dfl_dist.tasks.registry import TASKS
+from dfl_dist.tasks.stable_rate import stable_rate
 from dfl_dist.training.preparation.init_from import InitialWeights
 
 _ROWS_OF_A_CLIENT = 32
@@ -43,7 +48,7 @@ def load_data(
     settings = replace(select(config, DataSettings), splits=SplitMemory(earlier))
     settings = replace(settings, gather=sites.gather) if sites else settings
     settings = base.data_settings(settings) if base else settings
-    dataset = source if isinstance(source, Dataset) else load_dataset(settings, source)
+    dataset = source if isinstance(source, Dataset) else _load(settings, source, config, stored)
     dataset = agreed(dataset, sites.gather, sites.rank) if sites else dataset
     dataset = initial.adapted(dataset, settings) if initial else dataset
     if config.data_access == "own" and not (sites or dataset.encoding):  # a site alone, after its run
@@ -62,6 +67,36 @@ def load_data(
     counts = np.array(settings.gather(list(map(len, dealt.train))))
     bounds = site_bounds(counts, names) if sites and names else None
     return config, FederatedData(dataset, dealt, names, settings, counts.sum(0), bounds)
+
+
+def _load(settings: DataSettings, source: Any, config: Config, stored: dict[str, Any] | None) -> Dataset:
+    """A run that goes on reads its table by its stored schema, unless it is now asked to read it otherwise."""
+    schema = stored.get("schema") if stored else None
+    if stored and schema:
+        keys = (*COLUMN_KEYS, "task", "max_length")
+        is_alike = all(stored["resolved"].get(key) == getattr(config, key) for key in keys)
+        if config.schema and os.path.exists(os.path.expanduser(config.schema)):
+            is_alike &= schema_checksum(config.schema) == schema.get("declared")
+        schema = schema if is_alike else None
+    if all(sites := settings.gather(bool(schema))):
+        try:
+            return load_dataset(replace(settings, schema=schema), source)
+        except InputError:  # other data, which are refused later with that reason
+            if len(sites) > 1:  # the others are in the middle of their reading
+                raise
+    return load_dataset(settings, source)
+
+
+def stable_lr(config: Config, data: FederatedData) -> float:
+    """The default rate, or a lower one where a built-in model's regression would diverge at that."""
+    is_least_squares = data.dataset.task == "regression" and config.loss in BUILT_IN["loss"]
+    if not (
+        is_least_squares and config.model in ("linear", "mlp") and config.optimizer in ("sgd", "nesterov")
+    ):
+        return DEFAULT_LR
+    x, scale = data.dataset.train.x, InputScaler(data.dataset, "cpu", torch.float64)
+    own = stable_rate(lambda rows: scale(x[torch.from_numpy(rows)]), data.split.train, config.batch_size)
+    return min(DEFAULT_LR, *data.settings.gather(own))
 
 
 def _is_dealt_alike(stored: dict[str, Any], config: Config, dataset: Dataset) -> bool:

@@ -58,7 +58,7 @@ class InitialWeights:
         if bool(about.get("encoding")) != bool(dataset.encoding):
             raise self._refusal(f"only one of it and this run takes its inputs from a table. {_BARE}")
         if dataset.encoding:
-            from dfl_dist.data.tables.refitting import with_encoding
+            from dfl_dist.data.tables.adopting import with_encoding
 
             try:
                 dataset = with_encoding(dataset, about["encoding"], settings)

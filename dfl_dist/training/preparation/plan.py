@@ -13,7 +13,7 @@ from dfl_dist.comm.placement import Placement
 from dfl_dist.comm.world import World
 from dfl_dist.config import Config, plugins
 from dfl_dist.config.identity import describe_keys, hash_of, objects_of, recorded_hashes
-from dfl_dist.config.keys import DEFAULT_LR, FROM_PYTHON
+from dfl_dist.config.keys import FROM_PYTHON
 from dfl_dist.config.settings import select
 from dfl_dist.data.dataset import Dataset
 from dfl_dist.data.federated import FederatedData
@@ -31,7 +31,7 @@ from dfl_dist.tasks.classes import Classification
 from dfl_dist.tasks.losses import Loss
 from dfl_dist.tasks.registry import TASKS
 from dfl_dist.topology import GraphSettings, Topology, read_graph
-from dfl_dist.training.preparation.data import load_data
+from dfl_dist.training.preparation.data import load_data, stable_lr
 from dfl_dist.training.preparation.data_checks import check_data
 from dfl_dist.training.preparation.init_from import InitialWeights
 from dfl_dist.training.preparation.model import PreparedModel, build_loss, prepare_model
@@ -154,7 +154,7 @@ def _plan(
     data = replace(data, is_pooled=algorithm.pools_samples)
     check_data(config, data.dataset)
     config = _with_recorded_choices(config, stored)
-    config = config.updated({"lr": DEFAULT_LR}) if config.lr is None else config
+    config = config.updated({"lr": stable_lr(config, data)}) if config.lr is None else config
     topology = Topology(select(config, GraphSettings), matrix) if gossips else None
     messages = MessageRules(
         config, topology, TASKS[data.dataset.task](data.dataset.classes), algorithm.refuses
@@ -163,6 +163,7 @@ def _plan(
     with seeded(config.seed), torch.enable_grad():
         model, data = prepare_model(config, data, objects["model"], base, initial, stored)
     module = None if objects["model"] is None else describe_module(objects["model"])
+    schema = data.dataset.encoding
     identity = {
         **describe_keys(config),
         "filled": [name for name, value in vars(config).items() if value != getattr(resolved, name)],
@@ -171,7 +172,9 @@ def _plan(
             "topology": topology.fingerprint if topology else None,
             "model": base.files.checksum if base else module,
             **({"init_from": initial.fingerprint} if initial else {}),
+            **({"schema": schema.get("declared")} if schema and config.schema else {}),
         },
+        **({"schema": schema} if schema else {}),
         **({"base": base.describe()} if base else {}),
         # A change in the sources or the code is worth a warning on resuming, but need not change the result.
         "sources": plugins.source_hashes(vars(config))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dfl_dist.algorithms import algorithm_defaults, ignored_keys
+from dfl_dist.data.tables.schema import schema_text
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.store import folder
 from dfl_dist.store.config_file import write_config
@@ -38,7 +39,7 @@ class Record:
             "format_version": folder.FORMAT_VERSION,
             "status": "running",
             "message": None,
-            "warnings": [],
+            "warnings": list(plan.data.dataset.warnings),
             "round": 0,
             "metrics": {},
             "task": plan.model.task.name,
@@ -70,13 +71,19 @@ class Record:
             return
         folder.prune(self.out, keep=2, up_to=done)
         before = (folder.read_summary(self.out) or {}) if done else {}
-        self.summary["warnings"] += before.get("warnings", [])
+        self.summary["warnings"] = list(
+            dict.fromkeys([*before.get("warnings", []), *self.summary["warnings"]])
+        )
         for change in before.get("on_resuming", ()):
             log.info("%s", change)
-        config = self.out / folder.CONFIG
-        if config.exists() and folder.read_summary(self.out) is None and not done:
-            log.warning("%s was there already, and is kept as config.before.yaml", config)
-            folder.write_atomically(self.out / "config.before.yaml", config.read_bytes())
+        schema, declared = self.out / folder.SCHEMA, Path(self._config.schema or "").expanduser()
+        writes_schema = "schema" in self.identity and schema.resolve() != declared.resolve()
+        for file in (self.out / folder.CONFIG, *([schema] if writes_schema else [])):
+            if file.exists() and folder.read_summary(self.out) is None and not done:
+                log.warning("%s was there already, and is kept as %s.before.yaml", file, file.stem)
+                folder.write_atomically(file.with_suffix(".before.yaml"), file.read_bytes())
+        if writes_schema:
+            folder.write_atomically(schema, schema_text(self.identity["schema"]).encode())
         write_split(self.out, self._split)
         write_config(self.out, self._as_given)
         self.update("running")

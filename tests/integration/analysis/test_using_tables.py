@@ -34,7 +34,10 @@ def measurements(count=60):
 def test_each_sites_auroc_is_scikit_learns_on_the_predictions():
     train(**HEART)
     of_run, sites = predict(HEART["dataset"]), read_rows("run/clients.csv")
-    assert list(of_run[0]) == ["prediction", "p_no", "p_yes"] and len(of_run) == len(ROWS) and len(sites) == 4
+    assert list(of_run[0]) == ["prediction", "p_no", "p_yes", "row", "site", "split"] and len(sites) == 4
+    assert [(row["row"], row["site"]) for row in of_run] == [
+        (str(n), r["site"]) for n, r in enumerate(ROWS, 1)
+    ]
     assert [row["prediction"] == "yes" for row in of_run] == list(column(of_run, "p_yes") > 0.5)
     truth = np.array([row["disease"] == "yes" for row in ROWS])
     for site in sites:

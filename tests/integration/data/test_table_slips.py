@@ -1,12 +1,13 @@
 """Slips in a study's tables that would change its numbers are refused, or warned of."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from datasets import ClassLabel, Dataset, DatasetDict
-from leaves import load_dataset
-from using_runs import command, refusal, train
+from using_runs import command, read_rows, refusal, train
 
 import dfl_dist
 
@@ -27,16 +28,13 @@ def saved(rows, name="t.csv"):
     return name
 
 
+def saved_text(schema):
+    Path("schema.yaml").write_text(schema)
+    return "schema.yaml"
+
+
 def in_unit(rows, unit):
     return rows.assign(weight=rows.weight.astype(str) + f" {unit}")
-
-
-def test_files_in_different_units_are_refused(rows, tmp_path):
-    (tmp_path / "sites").mkdir()
-    saved(in_unit(rows[:100], "kg"), "sites/north.csv")
-    saved(in_unit(rows[100:], "lb"), "sites/south.csv")
-    with pytest.raises(dfl_dist.InputError, match=r"kg in row 2 of north\.csv and lb in row 2 of south\.csv"):
-        train(dataset="sites", **KEYS)
 
 
 def test_new_rows_are_compared_with_the_training_rows(rows, tmp_path):
@@ -46,8 +44,8 @@ def test_new_rows_are_compared_with_the_training_rows(rows, tmp_path):
         return command("predict", "run", saved(new, "new.csv"), "--out=answers.csv")
 
     assert answer(rows)[0] == 0 and "warning" not in answer(in_unit(rows, "KG"))[2]
-    assert "is in lb, and was in kg" in answer(in_unit(rows, "lb"))[2]
-    assert "weight has no value in 200 of 200 rows" in answer(rows.assign(weight=None))[2]
+    assert "is in lb, but the column is in kg" in answer(in_unit(rows, "lb"))[2]
+    assert "get the mean, in weight (200 of 200 rows)" in answer(rows.assign(weight=None))[2]
     assert "holds '2' in row" in answer(rows.assign(smoker=(rows.smoker == "yes") + 1))[2]
     assert "'former' in row 9," in answer(rows.assign(smoker=rows.smoker.mask(rows.index == 7, "former")))[2]
     (tmp_path / "sites").mkdir()
@@ -57,11 +55,50 @@ def test_new_rows_are_compared_with_the_training_rows(rows, tmp_path):
     assert torch.equal(model(gaps.convert_dtypes()), model(gaps))
 
 
-@pytest.mark.parametrize(("ids", "warns"), [(np.arange(200) // 3, True), (np.arange(200), False)])
-def test_a_patient_in_both_sets_is_warned_of(rows, ids, warns, caplog):
-    file = saved(rows.assign(site="a", patient_id=ids))
-    load_dataset(dfl_dist.Config(dataset=file, drop_columns="patient_id", **KEYS))
-    assert ("share their patient_id" in caplog.text) == warns
+def test_a_patients_rows_stay_in_one_split_and_one_client(rows):
+    """Each patient's label is a coin flip that only memorising could foretell."""
+    rng, who = np.random.default_rng(0), np.arange(400) // 5
+    x = rng.normal(size=(80, 12))[who] + 0.01 * rng.normal(size=(400, 12))
+    file = saved(pd.DataFrame(x).add_prefix("x").assign(nr=who, died=rng.integers(2, size=80)[who]))
+    keys = {"dataset": file, "target_column": "died", "model": "mlp", "val_fraction": 0.3, "rounds": 8}
+    leaky, grouped = (
+        train(**keys, local_epochs=5, overwrite=True, **more).metrics[-1]
+        for more in ({"schema": saved_text("columns: {nr: {type: ignore}}")}, {"group_column": "nr"})
+    )
+    for metric in ("val_auroc", "test_auroc"):
+        assert grouped[metric] < 0.8 < leaky[metric]
+    assert all(int(client["train_samples"]) % 5 == 0 for client in read_rows("run/clients.csv"))
+
+
+def test_the_schema_command_writes_what_a_run_reads_by(rows):
+    flags = [f"--{key}={value}" for key, value in KEYS.items()]
+    assert command("schema", saved(rows), *flags, "--out", "schema.yaml")[0] == 0
+    written = Path("schema.yaml").read_text()
+    assert command("schema", "t.csv", *flags)[1] == written
+    inferred = train(dataset="t.csv", **KEYS).metrics[-1]["test_loss"]
+    assert (
+        train(dataset="t.csv", schema="schema.yaml", out="declared", **KEYS).metrics[-1]["test_loss"]
+        == inferred
+    )
+    saved_text(edited := written.replace("smoker: {type: boolean", "smoker: {type: ignore"))
+    assert command("schema", "t.csv", *flags, "--out", "schema.yaml")[0] == 0
+    assert Path("schema.yaml.bak").read_text() == edited != written
+    assert "must name a .yaml file" in refusal("schema", "t.csv", *flags, "--out", "t.csv")
+
+
+def test_a_run_goes_on_by_its_stored_schema_unless_the_users_has_changed(rows):
+    keys = KEYS | {"dataset": saved(rows), "schema": saved_text("columns: {weight: {mean: 80}}")}
+    whole = train(**keys, rounds=3, out="whole")
+    assert train(**keys, rounds=1).summary["warnings"] == whole.summary["warnings"] != []
+    assert "weight: {type: number, mean: 80.0," in Path("run/schema.yaml").read_text()
+    saved_text("columns: {weight: {mean: 70}}")
+    with pytest.raises(dfl_dist.InputError, match=r"schema\.yaml: the file has changed"):
+        train(**keys, rounds=3)
+    Path("schema.yaml").unlink()
+    saved(rows.assign(added=rows.weight * 2))  # inference would make this column an input
+    resumed = train(**keys, rounds=3)
+    assert resumed.metrics[-1]["test_loss"] == whole.metrics[-1]["test_loss"]
+    assert resumed.summary["warnings"] == whole.summary["warnings"]
 
 
 def test_patience_goes_by_auroc_for_a_rare_class_and_waits_while_that_is_undefined(rows, caplog):

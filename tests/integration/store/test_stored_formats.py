@@ -155,6 +155,21 @@ def test_a_table_is_answered_as_it_was():
         assert ours.items() >= theirs.items()
 
 
+@pytest.mark.parametrize("was_killed", [False, True])
+def test_a_table_run_resumes_on_its_own_rows_even_without_its_encoding(was_killed):
+    unpack(RELEASE_2)
+    if was_killed:
+        Path("table/model.safetensors").unlink()
+    else:
+        saved = (file := Path("patients.csv")).read_text()
+        file.write_text(saved.replace("74,1 kg", "74,2 kg"))
+        assert "the data have changed" in command("train", "--config", "table/config.yaml")[2]
+        file.write_text(saved)
+    run("train", "--config", "table/config.yaml")
+    assert_weights("table", None, EXPECTED["table"]["mean"])
+    assert "weight: {type: number, unit: kg" in Path("table/schema.yaml").read_text()
+
+
 def test_the_report_gives_the_figures_that_it_gave():
     unpack(RELEASE_2)
     expected = {row["run"]: row for row in rows(RELEASE_2 / "expected-results.csv")}

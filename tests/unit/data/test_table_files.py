@@ -1,18 +1,19 @@
-"""Tables: what their columns become, however they were saved, and what is said of a faulty one."""
+"""A table gives the same samples however it was laid out and saved, or a message that names the cause."""
 
+import bz2
 import csv
+import gzip
 import json
-import zipfile
-from xml.sax.saxutils import escape
+import lzma
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from leaves import load_dataset
-from pyarrow import parquet
+from table_files import Loader, as_parquet, joined, quoted, rows_of, settings_for, table, workbook
 
-from dfl_dist.config import Config
-from dfl_dist.data.tables import encode_file, is_table
+from dfl_dist.data.sources.loading import load_dataset
+from dfl_dist.data.tables import is_table
+from dfl_dist.data.tables.new_rows import encode_sets, read_new_rows
 from dfl_dist.errors import InputError
 
 CLEAN = """site,dose mg,pain,sick,split
@@ -28,23 +29,9 @@ ROWS = list(csv.reader(CLEAN.splitlines()))
 KEYS = {"target_column": "sick", "client_column": "site", "split_column": "split"}
 
 
-def joined(rows, separator=","):
-    return "".join(separator.join(map(str, row)) + "\n" for row in rows)
-
-
-def table(**columns):
-    return joined([columns, *zip(*columns.values(), strict=True)])
-
-
 @pytest.fixture
 def load(tmp_path):
-    def load(content, name="a.csv", **keys):
-        for file, data in (content if isinstance(content, dict) else {name: content}).items():
-            (tmp_path / file).parent.mkdir(exist_ok=True)
-            (tmp_path / file).write_bytes(data.encode() if isinstance(data, str) else data)
-        return load_dataset(Config(dataset=tmp_path / ("" if isinstance(content, dict) else name), **keys))
-
-    return load
+    return Loader(tmp_path)
 
 
 def test_columns_become_inputs_by_the_training_rows_alone(load):
@@ -71,17 +58,12 @@ def typed(rows):
     return [[row[0], float(row[1]) if row[1] else None, row[2] or None, *row[3:]] for row in rows]
 
 
-def as_parquet():
-    sink = pa.BufferOutputStream()
-    columns = dict(zip(ROWS[0], zip(*typed(ROWS[1:]), strict=True), strict=True))
-    parquet.write_table(pa.table(columns | {"pain": pa.array(columns["pain"]).dictionary_encode()}), sink)
-    return sink.getvalue().to_pybytes()
-
-
 def as_json_lines(rows):
     return "".join(json.dumps(dict(zip(ROWS[0], row, strict=True))) + "\n" for row in rows)
 
 
+SHEET = [ROWS[0], *typed(ROWS[1:])]
+COLUMNS = dict(zip(ROWS[0], zip(*SHEET[1:], strict=True), strict=True))
 GERMAN = joined(ROWS, ";").replace(".5", ",5").replace("1202", "1.202")
 TWINS = {
     "semicolons.csv": GERMAN,
@@ -101,7 +83,25 @@ TWINS = {
     "units.csv": joined([ROWS[0], *([r[0], r[1] and f"{r[1]} mg", *r[2:]] for r in ROWS[1:])]),
     "pandas.csv": joined([n or "", *row] for n, row in enumerate(ROWS)),
     "ends.csv": CLEAN.replace("\n", ",\n").replace("split,", "split"),
-    "a.parquet": as_parquet(),
+    "notes.csv": CLEAN + "\nQuelle: unser Register\n* seit 2020, ohne Gewähr\n",
+    "totals.csv": GERMAN + "Gesamt;1202,5;;;\n;;;;\nStand: Mai;;;;\n",
+    "comments.csv": "#Site,Dose,Pain,Sick,Split\n# by hand\n" + CLEAN.replace("<b>", "# checked\n<b>"),
+    "numpy.csv": "# " + CLEAN,
+    "unit-row.csv": CLEAN.replace("split\n", "split\n,[mg],,,\n"),
+    "again.csv": CLEAN.replace("<b>", joined(ROWS[:1]) + "<b>"),
+    "r.tsv": joined([ROWS[0], *([f'"{n}"', *row] for n, row in enumerate(ROWS[1:], 1))], "\t"),
+    "r.txt": quoted([ROWS[0], *([n, *row] for n, row in enumerate(ROWS[1:], 1))], " ", quoting=csv.QUOTE_ALL),
+    "a.csv.gz": gzip.compress(CLEAN.encode()),
+    "a.tsv.bz2": bz2.compress(joined(ROWS, "\t").encode()),
+    "a.jsonl.xz": lzma.compress(as_json_lines(ROWS[1:]).encode()),
+    "a.parquet": as_parquet(COLUMNS | {"pain": pa.array(COLUMNS["pain"]).dictionary_encode()}),
+    "a.json": json.dumps([dict(zip(ROWS[0], row, strict=True)) for row in typed(ROWS[1:])], indent=2),
+    "a.xlsx": workbook({"notes": [["Read me"]] * 20, "rows": [["A study"], *SHEET, [], ["Source: ours"]]}),
+    "hidden.xlsm": workbook({"old": SHEET + SHEET[1:], "new": SHEET}, hidden=["old"]),
+    "codebook.xlsx": workbook(
+        {"book": [["name", "meaning"], *([n, "?"] for n in ROWS[0] * 3)], "rows": SHEET}
+    ),
+    "merged.xlsx": workbook({"a": [*SHEET[:2], [None, *SHEET[2][1:]], *SHEET[3:]]}, merged=["A2:A3"]),
     "a.jsonl": as_json_lines(typed(ROWS[1:])),
     "mixed.jsonl": as_json_lines(typed(ROWS[1:4])) + "\n" + as_json_lines(ROWS[4:]).replace("pain", "Pain"),
 }
@@ -112,30 +112,104 @@ def test_an_untidy_twin_gives_the_clean_result(load, name):
     assert load(TWINS[name], name, **KEYS).fingerprint == load(CLEAN, **KEYS).fingerprint
 
 
-def test_a_workbook_gives_the_clean_result(load, tmp_path):
-    def cell(value):
-        if isinstance(value, str):
-            return f'<c t="inlineStr"><is><t>{escape(value)}</t></is></c>'
-        return "<c/>" if value is None else f"<c><v>{value}</v></c>"
+@pytest.mark.parametrize("name", TWINS)
+def test_a_stored_schema_reads_an_untidy_twin(load, name):
+    data, file = load(CLEAN, **KEYS), load.save(TWINS[name], name)
+    resumed = load_dataset(settings_for(file, schema=data.encoding, **KEYS))
+    assert (resumed.fingerprint, resumed.encoding) == (data.fingerprint, data.encoding)
+    x = read_new_rows(file, data.encoding).x.tolist()
+    assert x == [row for part in (data.train, data.val, data.test) for row in part.x.tolist()]
 
-    sheets = {"notes": [["Read me"]] * 20, "rows": [["A study"], ROWS[0], *typed(ROWS[1:])]}
-    with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as book:
-        listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
-        book.writestr("xl/workbook.xml", f"<workbook><sheets>{listed}</sheets></workbook>")
-        kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
-        link = f'<Relationship Id="{{0}}" Type="{kind}/{{1}}" Target="{{2}}.xml"/>'.format
-        links = "".join(link(name, "worksheet", f"worksheets/{name}") for name in sheets)
-        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
-        book.writestr(
-            "_rels/.rels", f"<Relationships>{link('a', 'officeDocument', 'xl/workbook')}</Relationships>"
+
+@pytest.mark.parametrize(
+    ("content", "name", "cause", "choice"),
+    [
+        (CLEAN.replace("pain", "douleur aiguë").encode("cp1252"), "a.csv", "line 1 is not UTF-8", 0),
+        (CLEAN.encode("utf-16"), "a.csv", "line 1 is not UTF-8", 1),
+        (workbook({"final": SHEET, "draft": SHEET[:4]}), "a.xlsx", "sheets final, draft", 0),
+        (CLEAN + "7,checked\n", "a.csv", "row 9 has 2 cell", 0),
+        (CLEAN.replace("dull", '"dull').replace("burning", 'burning"'), "a.csv", "quote in row 6", 0),
+        ({"a.csv": CLEAN, "b.sav": "?"}, "", "b.sav cannot be read", 0),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_the_line_of_schema_in_a_refusal_settles_it(load, content, name, cause, choice):
+    data = load.settled(content, cause, choice, name=name, **KEYS)
+    assert len(data.test.y) == 2 and sorted(map(sorted, data.train.x.tolist())) == sorted(
+        map(sorted, load(CLEAN, **KEYS).train.x.tolist())
+    )
+
+
+def test_a_file_without_headings_is_not_read_by_its_first_row(load):
+    rows = [(7.4, 3, "m", 1), *((n / 4, 5 + n % 7, "mf"[n % 2], n % 3 // 2) for n in range(60))]
+    data = load.settled(joined(rows), "may have no headings", target_column="3")
+    assert data.classes == ["0", "1"] and len(data.train.y) + len(data.test.y) == 61
+    years = load(
+        joined([("y", 2020, 2021, 2022), *(("ab"[n % 2], n / 2, n % 3, 2) for n in range(9))]),
+        target_column="y",
+    )
+    assert years.encoding["order"] == ["2020", "2021", "2022"]
+
+
+def test_repeated_headings_are_numbered_and_dropped_together(load):
+    rows = [[*row, extra, extra] for row, extra in zip(ROWS, ["Done?", *"abababa"], strict=True)]
+    assert load(joined(rows), drop_columns="Done?", **KEYS).fingerprint == load(CLEAN, **KEYS).fingerprint
+    assert {"Done?", "Done?.1"} <= load(joined(rows), **KEYS).encoding["columns"].keys()
+
+
+@pytest.mark.parametrize("label", ["Summe", "合计", "Итого", ""])
+def test_totals_are_known_by_their_values(load, label):
+    days = np.random.default_rng(0).integers(1, 30, 40)
+    rows = rows_of(ward=list("xyzw" * 10), days=days, cost=400.5 * days + days % 7)
+    footer = [[label, days.sum(), sum(row[2] for row in rows[1:])]]
+    footer += [["Mittel", days.mean(), footer[0][2] / 40]] if label == "Summe" else []
+    clean, summed = (load(joined(each), target_column="cost") for each in (rows, rows + footer))
+    assert summed.fingerprint == clean.fingerprint and "totals or notes: row 42" in summed.notes[0]
+    outlier = load(joined([*rows, ["v", 900, 5]]), target_column="cost")
+    assert len(outlier.train.y) + len(outlier.test.y) == 41
+
+
+def test_a_tsv_of_sentences_keeps_its_quotes(load):
+    lines = ['"a speech begins', "and goes on", 'until it ends"', '"so" he said', "bye"]
+    data = load(
+        joined(rows_of(text=lines, who="ababa"), "\t"), "a.tsv", text_column="text", model="transformer"
+    )
+    assert sum(int((part.y >= 0).sum()) for part in (data.train, data.test)) == len("".join(lines))
+    saved = quoted(rows_of(text=["two\nlines", 'a "b"', "c", "d", "e"], who="ababa"), "\t")
+    data = load(saved, "a.tsv", text_column="text", model="transformer")
+    assert sum(int((part.y >= 0).sum()) for part in (data.train, data.test)) == 17
+
+
+def test_parquet_in_shards_and_partitions_is_one_table(load):
+    def part(rows, without=()):
+        return as_parquet(
+            {name: [cells[n] for n in rows] for name, cells in COLUMNS.items() if name not in without}
         )
-        for name, rows in sheets.items():
-            body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-            book.writestr(
-                f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{body}</sheetData></worksheet>"
-            )
-    data = load_dataset(Config(dataset=tmp_path / "a.xlsx", **KEYS))
-    assert data.fingerprint == load(CLEAN, **KEYS).fingerprint
+
+    clean = load(CLEAN, **KEYS)
+    for names in (
+        ["part-00000-ab.snappy", "part-00001-ab.snappy"],
+        ["data-00000-of-00002", "data-00001-of-00002"],
+    ):
+        files = {
+            f"{names[0]}.parquet": part(range(3)),
+            f"{names[1]}.parquet": part(range(3, 7)),
+            "_SUCCESS": "",
+        }
+        assert load(files, **KEYS).fingerprint == clean.fingerprint
+        assert load(files, target_column="sick", split_column="split").client_names is None
+    pains = {"none": [0, 6], "sharp": [1, 2], "__HIVE_DEFAULT_PARTITION__": [3], "dull": [4], "burning": [5]}
+    data = load({f"pain={pain}/x-0.parquet": part(rows, ["pain"]) for pain, rows in pains.items()}, **KEYS)
+    assert sorted(data.train.x.tolist()) == sorted(clean.train.x.tolist())
+
+
+def test_no_sites_file_is_left_out_in_silence(load):
+    rows = table(x=range(5), y="ababa")
+    files = {"a.csv": rows, "b.csv.gz": gzip.compress(rows.encode()), "c.txt": rows, "README.md": "Ours"}
+    data = load(files, target_column="y")
+    assert data.client_names == ["a", "b", "c"] and "left out, as they are no tables: README.md" in data.notes
+    with pytest.raises(InputError, match=r"c\.csv has none of train, val and test"):
+        load({"a_train.csv": rows, "b_train.csv": rows, "c.csv": rows}, target_column="y")
 
 
 @pytest.mark.parametrize(
@@ -173,11 +247,13 @@ def test_a_folder_has_a_table_for_each_split(load, caplog):
 )
 def test_a_folder_has_a_table_for_each_client(load, tmp_path, names, clients, tests):
     data = load({f"{name}.csv": table(x=range(5), y="ababa") for name in names}, target_column="y")
-    assert (data.client_names, data.test.client.tolist()) == (clients, tests) and is_table(tmp_path)
+    assert (data.client_names, data.test.client.tolist()) == (clients, tests) and is_table(tmp_path / "1")
 
 
 def test_the_test_set_is_a_share_of_each_clients_classes_whatever_the_seed(load):
-    text = table(x=range(61), y=[0] * 30 + [1] * 10 + [0, 1] * 10 + [0], site="a" * 40 + "b" * 20 + "c")
+    text = table(
+        x=np.arange(61) / 2, y=[0] * 30 + [1] * 10 + [0, 1] * 10 + [0], site="a" * 40 + "b" * 20 + "c"
+    )
     keys = {"target_column": "y", "client_column": "site", "test_fraction": 0.5}
     data = load(text, **keys)
     assert np.bincount(2 * data.test.client + data.test.y.numpy()).tolist() == [15, 5, 5, 5]
@@ -204,43 +280,6 @@ def test_the_targets_give_the_task(load, targets, wanted, task, first):
     assert (data.task, data.train.y[0].tolist()) == (task, first)
 
 
-@pytest.mark.parametrize(
-    "dates",
-    [
-        ["2024-01-02", "2024-01-31T00:00:00Z", "2024-03-01 01:00+01:00"],
-        ["2/1/2024", "31/01/2024", "01/03/2024"],
-        ["1/2/24", "1/31/24", "3/1/24"],
-        ["02.01.2024", "31 Jan 2024", "2024/03/01"],
-        [45293, 45322, 45352],
-    ],
-)
-def test_dates_are_days(load, dates):
-    data = load(table(day=dates, y="aba", s=["train", "train", "test"]), target_column="y", split_column="s")
-    assert data.train.x.tolist() == [[-1], [1]] and data.test.x.item() == pytest.approx(1 + 30 / 14.5)
-
-
-def test_ids_leaks_and_free_text_are_named(load, caplog):
-    rng = np.random.default_rng(0)
-    y = rng.integers(2, size=200)
-    columns = {
-        "patient": rng.permutation(200),
-        "age": rng.integers(20, 90, 200),
-        "risk": y + rng.normal(size=200),
-    }
-    columns |= {"bill": y + rng.random(200) / 2, "ward": np.array(["home", "icu"])[y], "unit": ["kg"] * 200}
-    columns |= {"note": [f"seen by {n}" for n in range(200)], "y": ["wel", *np.array(["well", "ill"])[y[1:]]]}
-    notes = load(table(**columns), target_column="y").notes
-    assert "look like ids, but are inputs: patient." in caplog.text
-    assert "gives the target away: bill, ward." in caplog.text
-    assert "'wel' in row 2, which makes a class of one row. Did you mean well?" in caplog.text
-    assert {"left out, as an id or free text: note", "left out, as constant: unit"} <= set(notes)
-
-
-def test_short_codes_keep_their_case_and_scales_their_words(load):
-    data = load(table(gene=["AA", "Aa", "aa"] * 8, kids=[0, 1, "3+"] * 8, y="ab" * 12), target_column="y")
-    assert [f["categories"] for f in data.encoding["features"]] == [["AA", "Aa", "aa"], ["0", "1", "3+"]]
-
-
 def test_a_wide_table_is_described_briefly_and_keeps_its_order(load):
     columns = {f"gene{n}": [0, 1, n] for n in range(1000)}
     data = load(table(**columns, y="aba", s=["train", "train", "test"]), target_column="y", split_column="s")
@@ -255,8 +294,8 @@ def test_texts_become_characters_that_are_each_predicted_once(load, tmp_path):
     assert data.train.x.tolist() == [[0, 2, 3], [4, 2, 0], [0, 0, 0]]
     assert data.train.y.tolist() == [[2, 3, 4], [2, 3, -100], [4, -100, -100]]
     assert (data.test.x.tolist(), data.test.y.tolist()) == ([[0, 2, 0]], [[2, 1, -100]])
-    again = encode_file(tmp_path / "a.jsonl", data.encoding, True)
-    assert again.y.tolist() == data.train.y.tolist() + data.test.y.tolist()
+    again = encode_sets(tmp_path / "1" / "a.jsonl", data.encoding, "s")
+    assert again["test"].y.tolist() == data.test.y.tolist()
 
 
 def test_a_text_is_held_out_whole(load):
@@ -266,21 +305,27 @@ def test_a_text_is_held_out_whole(load):
     assert data.test.y[data.test.y >= 0].tolist() == [1] * 9 and len(data.train.y) == 20
 
 
-def test_new_rows_are_encoded_as_the_runs_were(load, tmp_path):
-    data, file = load(CLEAN, **KEYS), tmp_path / "new.csv"
-    file.write_text(joined((row[::-1] for row in ROWS), ";").replace(".", ",").upper())
-    new = encode_file(file, data.encoding, True)
-    for field in ("x", "y", "client"):
-        parts = [getattr(part, field) for part in (data.train, data.val, data.test)]
-        assert getattr(new, field).tolist() == np.concatenate(parts).tolist()
-    file.write_text("pain,dose mg\nnone,\n")
-    new = encode_file(file, data.encoding, False)
-    assert (new.x.tolist(), len(new.y), new.client) == ([[0, 1, 1, 0, 0]], 0, None)
-    with pytest.raises(InputError, match=r"new\.csv: the model's target: there is no column sick"):
-        encode_file(file, data.encoding, True)
-    file.write_text("pain,dose mg,sick\nnone,1,maybe\n")
+def test_every_new_row_is_answered_and_named(load):
+    encoding = load(CLEAN, **KEYS).encoding
+    new = read_new_rows(load.save("id,pain,dose mg\n007,none,\n,,\n\nP9,,\n,,\n"), encoding)
+    assert new.x.tolist() == [[0, 1, 1, 0, 0], [0, 1, 0, 0, 1]]
+    assert new.identity == {"row": ["1", "2"], "id": ["007", "P9"]}
+    bare = read_new_rows(load.save("pain,dose mg\n,\nnone,\n\n,\n"), encoding)
+    assert bare.x.tolist() == [[0, 1, 0, 0, 1], [0, 1, 1, 0, 0], [0, 1, 0, 0, 1]]
+    assert (
+        len(
+            read_new_rows(
+                load.save(as_parquet({"pain": [None, "none"], "dose mg": [None, 1]}), "a.parquet"), encoding
+            )
+        )
+        == 2
+    )
+    one_column = load(table(x=[1.5, 2, 3, 4, 5], y="ababa"), target_column="y").encoding
+    assert len(read_new_rows(load.save("x\n1\n\n2\n"), one_column)) == 3
+    with pytest.raises(InputError, match="has no column sick"):
+        encode_sets(load.save("pain,dose mg\nnone,1\n"), encoding, None)
     with pytest.raises(InputError, match="'maybe' in row 2, which is none of the model's classes"):
-        encode_file(file, data.encoding, True)
+        encode_sets(load.save("pain,dose mg,sick\nnone,1,maybe\n"), encoding, None)
 
 
 @pytest.mark.parametrize(
@@ -304,7 +349,7 @@ def test_new_rows_are_encoded_as_the_runs_were(load, tmp_path):
         (CLEAN.replace("<b>", ""), {}, "site is empty in row 6"),
         (CLEAN.replace("val", "tset"), {}, r"'tset' in row 6.* Did you mean test\?"),
         (CLEAN.replace("1202", "1,202"), {}, "row 5 has 6 cell"),
-        (CLEAN.replace("val", '"val'), {}, "quote in row 6 is never closed"),
+        (CLEAN.replace("val", '"val'), {}, "quote in row 6 is not closed"),
         (CLEAN.replace("dull", '"dull').replace("burning", '"so" bad'), {}, "quote in row 6"),
         (CLEAN.replace("sharp,yes", "sharp,1"), {}, "two classes as 1, no, yes"),
         (CLEAN.replace("pain", "site"), {}, "two columns have the heading site"),
@@ -313,7 +358,7 @@ def test_new_rows_are_encoded_as_the_runs_were(load, tmp_path):
         (
             joined([ROWS[0], *([*r[:2], "1/2/2024", *r[3:]] for r in ROWS[1:])]),
             {},
-            "two ways. Write the dates",
+            "two ways. Which comes first",
         ),
         (CLEAN.replace("train", "test"), {}, "no training rows"),
         (joined(ROWS[:1]), {}, "no rows below"),
@@ -334,7 +379,7 @@ def test_refusals_name_the_cause(load, text, keys, cause):
 
 def test_keys_without_a_meaning_are_refused_or_warned_of(load, caplog):
     with pytest.raises(InputError, match="target_column is for tables"):
-        load_dataset(Config(target_column="y"))
+        load_dataset(settings_for("digits", target_column="y"))
     load(CLEAN, **KEYS, max_length=5, test_fraction=0.3, normalize="none")
     assert all(
         f"{key} is not used" in caplog.text for key in ("max_length", "test_fraction", "normalize=none")
