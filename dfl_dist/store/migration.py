@@ -245,6 +245,7 @@ def _identity(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, 
             "filled": filled,
             "split_by": stored.get("versions", {}),
             "labels": treatment,
+            "positive": 1,  # the second class, which stays so unless the first is by its meaning
             "in_eval_mode": treatment,
             "adapted_layers": _adapted_layers(stored, out) if keys["finetune"] != "all" else [],
         }

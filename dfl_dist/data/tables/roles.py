@@ -151,9 +151,8 @@ def read_clients(
         table.column(name).refuse(blank, "but every row needs its client. Fill it in, or remove the row.")
     else:
         files = [source.client for source in table.sources]
-        if not any(
-            source.client for source in table.sources if source.split in (None, TRAIN)
-        ):  # a site's folder of train.csv and test.csv is named for the site
+        # A site's folder of train.csv and test.csv is named for the site.
+        if not any(source.client for source in table.sources if source.split in (None, TRAIN)):
             files = [table.sources[0].path.resolve().parent.name] * len(files)
         words, blank = Words(files, table.by_file(range(len(files)))), table.by_file([not n for n in files])
     if "clients" not in encoding:

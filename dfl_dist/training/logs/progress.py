@@ -16,6 +16,7 @@ from dfl_dist.console import console
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.models.finetuning import describe_finetune
 from dfl_dist.tasks.base import Task
+from dfl_dist.tasks.classes import Classification
 from dfl_dist.training.preparation.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -72,8 +73,11 @@ def _describe_step(config: Config) -> str:
 
 
 def _describe_task(task: Task) -> str:
-    if task.name == "classification" and len(task.classes) == 2:
-        return f"classification of {task.classes[0]} and {task.classes[1]} (the positive class)"
+    if isinstance(task, Classification) and len(task.classes) == 2:
+        if task.positive is None:
+            return f"classification of {' and '.join(task.classes)} (neither is the positive_class)"
+        other, positive = task.classes[1 - task.positive], task.classes[task.positive]
+        return f"classification of {other} and {positive} (the positive class)"
     things = {"regression": "targets", "multilabel": "labels", "next-token": "tokens"}.get(
         task.name, "classes"
     )

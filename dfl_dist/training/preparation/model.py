@@ -14,6 +14,7 @@ from dfl_dist.config.keys import BUILT_IN
 from dfl_dist.config.settings import select
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.federated import FederatedData
+from dfl_dist.errors import InputError
 from dfl_dist.local import traits
 from dfl_dist.local.schedule import Sampling
 from dfl_dist.models import build_model
@@ -26,6 +27,7 @@ from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification
 from dfl_dist.tasks.labels import own_numbers, require_outputs, tell_of_ranks
 from dfl_dist.tasks.losses import Balanced, Loss, UsersLoss
+from dfl_dist.tasks.positive import positive_place
 from dfl_dist.tasks.registry import TASKS
 from dfl_dist.tasks.regression import Regression
 from dfl_dist.training.preparation.frozen_part import FirstPart, find_first_part
@@ -179,6 +181,12 @@ def _fit_task(
     enter_training(module, in_eval_mode)
     if isinstance(task, Classification):
         _check_labels(classes, numbers, outputs, own_loss)
+        positive = positive_place(classes, config.positive_class)
+        task = replace(task, positive=stored.get("positive") if stored and positive is None else positive)
+    elif config.positive_class is not None:
+        raise InputError(
+            f"positive_class picks one of two classes, but the task is {task.name}. Leave it out."
+        )
     if isinstance(task, Regression) and not (
         own_model or own_loss
     ):  # those see the targets as a plain loop would

@@ -181,6 +181,7 @@ def _plan(
         | ({"first weights": model.first_weights} if model.first_weights else {}),
         "code": model.code,
         "labels": model.task.labels or [],
+        "positive": getattr(model.task, "positive", None),
         "in_eval_mode": sorted(model.in_eval_mode),
         "adapted_layers": adapted_layers(dict(model.module.named_parameters())),
         "split": data.split.checksum(),

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 import torch
 from datasets import ClassLabel, Dataset, DatasetDict
-from using_runs import command, read_rows, refusal, train
+from sklearn.metrics import average_precision_score
+from using_runs import command, evaluate, predict, read_rows, refusal, train
 
 import dfl_dist
 
@@ -99,6 +100,21 @@ def test_a_run_goes_on_by_its_stored_schema_unless_the_users_has_changed(rows):
     resumed = train(**keys, rounds=3)
     assert resumed.metrics[-1]["test_loss"] == whole.metrics[-1]["test_loss"]
     assert resumed.summary["warnings"] == whole.summary["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted", "positive"),
+    [(["disease", "healthy"], None, ["disease"]), (["a", "b"], "a", ["a"]), (["a", "b"], None, ["a", "b"])],
+)
+def test_auprc_is_of_the_class_that_is_meant(rows, names, wanted, positive):
+    noise = np.random.default_rng(1).normal(0, 15, 200)
+    rows = rows.assign(died=np.where(rows.weight + noise > 105, *names), split=["train", "test"] * 100)
+    line = train(dataset=saved(rows), split_column="split", positive_class=wanted, **KEYS).metrics[-1]
+    answers = pd.DataFrame(predict("t.csv"))[1::2]
+    of_each = [
+        average_precision_score(rows.died[1::2] == n, answers[f"p_{n}"].astype(float)) for n in positive
+    ]
+    assert line["test_auprc"] == pytest.approx(np.mean(of_each)) == evaluate("--dataset=t.csv")["test_auprc"]
 
 
 def test_patience_goes_by_auroc_for_a_rare_class_and_waits_while_that_is_undefined(rows, caplog):
