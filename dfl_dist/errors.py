@@ -40,3 +40,8 @@ def brief(error: BaseException) -> str:
     """An error's type and first sentence."""
     sentence = str(error).strip().partition("\n")[0].partition(". ")[0]
     return f"{type(error).__name__}: {sentence}" if sentence else repr(error)
+
+
+def counted(count: int, thing: str) -> str:
+    """Such as `1 round`, or `1,000 rounds`."""
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"

@@ -57,7 +57,9 @@ def _graph(axes: Axes, topology: Topology, cycle: list[csr_array]) -> None:
         axes.add_collection(LineCollection(list(ends), colors=colour, linewidths=width, alpha=0.5))
     x, y = positions.T
     axes.scatter(x, y, s=min(40, 700 / topology.clients), color="#222222", linewidths=0, zorder=2)
-    axes.set_title("Links" + (" in round 1" if topology.drawn else ", coloured by step" * (len(cycle) > 1)))
+    axes.set_title(
+        "Links" + (" in round 1" if topology.drawn else (", coloured by step" if len(cycle) > 1 else ""))
+    )
     axes.set_aspect("equal", "datalim")
     axes.set_position(axes.get_position().translated(0.03, 0))  # no colour bar stands in this gap
     axes.set_axis_off()
@@ -82,7 +84,9 @@ def _matrix(axes: Axes, cycle: list[csr_array]) -> None:
     )
     axes.figure.colorbar(shown, cax=axes.inset_axes((1.03, 0, 0.04, 1)), ticks=MaxNLocator(4))
     axes.set(
-        title="Weights $w_{ij}$" + ", all steps" * (len(cycle) > 1), xlabel="Sender $j$", ylabel="Reader $i$"
+        title="Weights $w_{ij}$" + (", all steps" if len(cycle) > 1 else ""),
+        xlabel="Sender $j$",
+        ylabel="Reader $i$",
     )
     axes.spines[:].set_visible(True)
     axes.locator_params(integer=True, nbins=5)

@@ -27,7 +27,7 @@ def measure_hessian(surface: LossSurface, count: int, probes: int, steps: int) -
 
         top = curvature.top_eigenvalues(product, size, count, surface.rng("eigenvalues"))
         numbers |= {"top_eigenvalue": top[0], "top_eigenvalues": top}
-        show("top eigenvalue" + "s" * (len(top) > 1), ", ".join(f"{value:.4g}" for value in top))
+        show("top eigenvalue" + ("s" if len(top) > 1 else ""), ", ".join(f"{value:.4g}" for value in top))
         numbers |= {"trace": None, "trace_standard_error": None, "density": None}
         if probes:
             trace, error = curvature.trace(product, size, probes, surface.rng("trace"))
@@ -59,7 +59,7 @@ def _draw(nodes: np.ndarray, weights: np.ndarray, top: list[float], size: int) -
     floor = bell / size / 100  # far below the peak of one eigenvalue on its own
     axes.plot(points, np.maximum(density, floor / 10), color=COLOURS[0], linewidth=1.2)
     axes.fill_between(points, floor, np.maximum(density, floor), color=COLOURS[0], alpha=0.15, linewidth=0)
-    label = f"Top eigenvalue{'s' * (len(top) > 1)}: {top[0]:.4g}" + ", …" * (len(top) > 1)
+    label = f"Top eigenvalue{'s' if len(top) > 1 else ''}: {top[0]:.4g}" + (", …" if len(top) > 1 else "")
     axes.plot(
         top, [floor] * len(top), "^", color=COLOURS[1], markersize=5, clip_on=False, zorder=3, label=label
     )

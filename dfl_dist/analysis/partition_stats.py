@@ -87,7 +87,7 @@ def partition_stats(config: Config) -> PartitionStats:
     sizes["test"] = np.zeros_like(sizes["train"])
     for name, owners in split.owners.items():
         sizes[name] += np.bincount(owners[owners >= 0], minlength=keys.clients)
-    partition = keys.partition + f" {keys.alpha:g}" * (keys.partition in ALPHA_PARTITIONS)
+    partition = keys.partition + (f" {keys.alpha:g}" if keys.partition in ALPHA_PARTITIONS else "")
     return PartitionStats(
         keys.partition,
         f"{keys.dataset}, {partition}, seed {keys.seed}",

@@ -73,9 +73,9 @@ def _show_clients(stats: "PartitionStats") -> None:
         counts = stats.counts[client]
         held = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         words = [f"{shortened(stats.classes[place])} ({counts[place]:,})" for place in held[:_SHOWN_CLASSES]]
-        words += [f"{len(held) - _SHOWN_CLASSES:,} more"] * (len(held) > _SHOWN_CLASSES)
+        words += [f"{len(held) - _SHOWN_CLASSES:,} more"] if len(held) > _SHOWN_CLASSES else []
         sizes = (f"{sizes[client]:,}" for sizes in stats.sizes.values())
-        table.add_row(shortened(name), *sizes, *[", ".join(words)] * bool(words))
+        table.add_row(shortened(name), *sizes, *([", ".join(words)] if words else []))
     console.print(table)
     more = len(stats.clients) - _SHOWN_CLIENTS
     console.print(f"and {more:,} more in partition.csv\n" if more > 0 else "")

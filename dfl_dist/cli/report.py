@@ -102,7 +102,7 @@ def _write(roots: Sequence[Path], study: Study, parts: Sequence[Contents], out: 
     for part in parts:
         _warn_of_sparse_evaluation(part.section)
     for comparison in comparisons:
-        console.print(f"{comparison.title}: " * bool(comparison.title) + comparison.answer()[0])
+        console.print((f"{comparison.title}: " if comparison.title else "") + comparison.answer()[0])
     console.print(f"Wrote {out / 'report.html'}, with results.csv, tables and figures beside it")
 
 

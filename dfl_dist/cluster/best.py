@@ -55,7 +55,11 @@ def describe_best(statuses: Sequence[Status], metric: str, maximize: bool) -> li
     scored = [setting for setting in _settings(statuses, metric) if setting.scores]
     if not scored:
         finished = any(status.state == "finished" for status in statuses)
-        return [f"No finished point has the metric {metric}. See metrics.jsonl for the names."] * finished
+        return (
+            [f"No finished point has the metric {metric}. See metrics.jsonl for the names."]
+            if finished
+            else []
+        )
     ranked = sorted(
         scored, key=lambda setting: (-setting.mean if maximize else setting.mean, bool(setting.missing))
     )

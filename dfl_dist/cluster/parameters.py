@@ -123,7 +123,10 @@ def read_parameter(spec: Any) -> Parameter:
         raise InputError("give only one of value, values, and min with max.")
     name = str(given.get("distribution") or _implied_distribution(given)).lower()
     _require_known("distribution", name, [*_DISCRETE, *_CONTINUOUS, *_ROUNDED])
-    used = _DISCRETE.get(name) or (*_CONTINUOUS[name.removeprefix("q_")][0], *["q"] * (name in _ROUNDED))
+    used = _DISCRETE.get(name) or (
+        *_CONTINUOUS[name.removeprefix("q_")][0],
+        *(["q"] if name in _ROUNDED else []),
+    )
     if missing := [field for field in used if field in ("value", "values", *_BOUNDS) and field not in given]:
         raise InputError(f"the distribution {name} needs {' and '.join(missing)}.")
     kept = {field: value for field, value in given.items() if field in (*used, "probabilities")}

@@ -65,8 +65,8 @@ def waves(
     matrix: csr_array, placement: Placement, message_bytes: int, device_type: str
 ) -> Iterator[csr_array]:
     """Parts of a matrix that add up to it, each with some of the senders, so that an inbox stays small."""
-    room = max(_WAVE_SHARE * max(np.diff(placement.bounds)) * message_bytes, CHUNK_BYTES[device_type])
-    count = min(math.ceil(most_messages(matrix, placement) * message_bytes / room), placement.clients)
+    budget = max(_WAVE_SHARE * max(np.diff(placement.bounds)) * message_bytes, CHUNK_BYTES[device_type])
+    count = min(math.ceil(most_messages(matrix, placement) * message_bytes / budget), placement.clients)
     for wave in range(count):
         part = matrix.copy()
         part.data[part.indices % count != wave] = 0

@@ -1,6 +1,6 @@
 """What tells one piece of a user's running code from another: its instructions, and the values that it reads.
 
-The facts are the same in every process. A notebook's code is in no file, and a file may have changed since its import.
+A description is the same in every process. A notebook's code is in no file, and a file may change after its import.
 """
 
 import dis

@@ -17,8 +17,8 @@ def cache_root() -> Path:
     return Path(os.path.expanduser(os.environ.get("DFL_DIST_CACHE") or usual)).absolute()
 
 
-def name_for(facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+def name_for(key: Any) -> str:
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 
 @contextmanager
@@ -58,9 +58,9 @@ def read_note(file: Path) -> Any:
     return None
 
 
-def remembered(facts: Any, compute: Callable[[], Any]) -> Any:
-    """Plain data that depend on nothing but these facts. One process computes them, and the others read them."""
-    file = cache_root() / "fingerprints" / f"{name_for(facts)}.json"
+def remembered(key: Any, compute: Callable[[], Any]) -> Any:
+    """Plain data that depend on nothing but this key. One process computes them, and the others read them."""
+    file = cache_root() / "fingerprints" / f"{name_for(key)}.json"
     if (value := read_note(file)) is None:
         with taking_turns(file.with_suffix(".lock")):
             if (value := read_note(file)) is None:

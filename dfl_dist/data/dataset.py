@@ -88,10 +88,10 @@ def fingerprint_for(task: str, train: Samples, test: Samples) -> str:
 
 def memory_of_a_rank() -> int:
     """What each of this machine's ranks may load."""
-    return min(room // sharing for _, sharing, room in _rooms())
+    return min(allowed // sharing for _, sharing, allowed in _memory_limits())
 
 
-def _rooms() -> Iterator[tuple[str, int, int]]:
+def _memory_limits() -> Iterator[tuple[str, int, int]]:
     """Each limit's name, the ranks that share it, and its bytes."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     for limit in memory_limits():
@@ -101,11 +101,11 @@ def _rooms() -> Iterator[tuple[str, int, int]]:
 
 def require_memory(size: int) -> None:
     """Refuse data of `size` bytes that this machine's ranks cannot all load at once."""
-    for name, sharing, room in _rooms():
-        if size * sharing > room:
+    for name, sharing, allowed in _memory_limits():
+        if size * sharing > allowed:
             raise InputError(
                 f"loading it needs about {size * sharing / 1e9:,.1f} GB of memory on {sharing} rank(s), and "
-                f"{name} allows {room / 1e9:,.1f} GB. Use fewer or smaller samples, fewer ranks on a machine, or "
+                f"{name} allows {allowed / 1e9:,.1f} GB. Use fewer or smaller samples, fewer ranks on a machine, or "
                 "more memory. With in_memory=false, .npy files, images and a torch Dataset are read on demand."
             )
 

@@ -82,7 +82,7 @@ class EngineCheck:
             with warnings.catch_warnings(action="ignore"):
                 agrees, worst = reference.compare(name)
             figures = {"error": worst if math.isfinite(worst) else None, "precision": reference.precision}
-            where = f" in {reference.precision}" * (len(self._references) > 1)
+            where = f" in {reference.precision}" if len(self._references) > 1 else ""
             if not agrees:
                 text = f"wrong numbers: its steps differ from eager's by {worst:.1e}{where}. {cure}"
                 return Finding("failed", text, figures)

@@ -39,7 +39,8 @@ def estimate_memory(plan: Plan, world: World) -> Finding:
         max(memory.total(need for need in needs if need.on_gpu == on_gpu) for needs in ranks)
         for on_gpu in (False, True)
     )
-    text = f"about {decimal(host)}{f', and {decimal(device)} on its GPU,' * gpu} for the largest rank"
+    of_gpu = f", and {decimal(device)} on its GPU," if gpu else ""
+    text = f"about {decimal(host)}{of_gpu} for the largest rank"
     return Finding("ok", text, {"host_bytes": host, "gpu_bytes": device})
 
 

@@ -37,7 +37,7 @@ _Value = TypeVar("_Value")
 def examine(config: Config, file: Path) -> bool:
     """Whether no check has failed. Keys that describe no run raise InputError."""
     findings = Findings(file, partial(privacy.redact, config=config))
-    findings.facts = {"keys": privacy.harmless_keys(config), "environment": privacy.harmless_environment()}
+    findings.context = {"keys": privacy.harmless_keys(config), "environment": privacy.harmless_environment()}
     with console.showing_log(), _filtering_log(findings):
         findings.add("versions", machine.versions())
         try:

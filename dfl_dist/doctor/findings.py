@@ -31,7 +31,7 @@ class Findings(logging.Filter):
     def __init__(self, file: Path, redact: Callable[[str], str]) -> None:
         super().__init__()
         self.file, self._redact = file, redact
-        self.facts: dict[str, Any] = {}
+        self.context: dict[str, Any] = {}
         self.failed: list[str] = []
         self._checks: list[dict[str, Any]] = []
         self._warnings: list[str] = []
@@ -40,7 +40,7 @@ class Findings(logging.Filter):
     def add(self, part: str, finding: Finding) -> None:
         status, text, figures = finding
         log.info("%-8s %-26s %s", status.upper() if status == "failed" else status, part, text)
-        self.failed += [part] * (status == "failed")
+        self.failed += [part] if status == "failed" else []
         self._checks.append({"part": part, "status": status, "text": self._redact(text), **(figures or {})})
         self._write("unfinished")
 
@@ -62,7 +62,7 @@ class Findings(logging.Filter):
 
     def _write(self, status: str) -> None:
         if is_first_rank():
-            report = {"status": status, **self.facts, "checks": self._checks, "warnings": self._warnings}
+            report = {"status": status, **self.context, "checks": self._checks, "warnings": self._warnings}
             try:
                 self.file.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
                 self._unwritten = None

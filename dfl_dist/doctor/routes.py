@@ -44,7 +44,7 @@ def check_route(world: World, transport: str, mgs: str) -> Finding:
     worst = max(errors.values())
     figures = {"error": worst if math.isfinite(worst) else None}
     if all(error <= _TOLERANCE[dtype] for dtype, error in errors.items()):
-        alone = ", with nothing to send on one rank" * (world.size == 1)
+        alone = ", with nothing to send on one rank" if world.size == 1 else ""
         return Finding("ok", f"within {worst:.0e} of the product with W{alone}", figures)
     cure = "Set transport and mgs to a route that passes, and report this with doctor.json"
     return Finding(
@@ -70,7 +70,8 @@ def check_exchange(world: World) -> Finding:
             "messages arrive changed. Use no compressor, aggregator or attack, and report this with doctor.json",
         )
     return Finding(
-        "ok", "every message arrives unchanged" + ", with nothing to send on one rank" * (world.size == 1)
+        "ok",
+        "every message arrives unchanged" + (", with nothing to send on one rank" if world.size == 1 else ""),
     )
 
 

@@ -164,7 +164,7 @@ def draw_heat_map(
         for (y, x), value in np.ndenumerate(values):
             group = cells.get((rows[y], columns[x]))
             text = _value_text(group, spreads[group], column).replace(" ± ", "\n± ") if group else ABSENT
-            text += "‡" * bool(group and group.counted and group.unfinished)
+            text += "‡" if group and group.counted and group.unfinished else ""
             colour = (
                 "white" if (high - value if is_reversed else value - low) < 0.55 * (high - low) else "black"
             )

@@ -70,7 +70,7 @@ class Comparison:
         first = next(spread for client in self.samples if (spread := self.methods[0].spread(client)))
         text = metric_column(self.metric).show(first).partition(" ")[0]
         spec = ".1e" if "e" in text else f",.{len(text.partition('.')[2])}f"
-        return "+" * (change.mean > 0) + change.format(spec, self.metric.scale)
+        return ("+" if change.mean > 0 else "") + change.format(spec, self.metric.scale)
 
     def verdict(self, client: str) -> str:
         gains = [self.metric.sign * change for change in self.changes[client]]
@@ -106,7 +106,9 @@ class Comparison:
         counts = {verdict: len(named[verdict]) for verdict in _VERDICTS}
         others = {"worse": "worse", "mixed": "mixed over seeds", "same": "the same", ABSENT: "not defined"}
         rest = ", ".join(f"{counts[verdict]} {words}" for verdict, words in others.items() if counts[verdict])
-        rest = f" ({rest})" * bool(rest) + ", on one seed" * (max(map(len, self.changes.values())) == 1)
+        rest = (f" ({rest})" if rest else "") + (
+            ", on one seed" if max(map(len, self.changes.values())) == 1 else ""
+        )
         sentence = (
             f"{counts['better']} of {len(self.samples)} clients {'does' if counts['better'] == 1 else 'do'} better "
             f"with {together.label} than alone, by {self.metric.words}{rest}."
@@ -153,10 +155,15 @@ def _cells(group: Group, column: str) -> dict[str, dict[int, float]]:
 def client_table(comparison: Comparison) -> Table:
     metric, methods, judges = comparison.metric, comparison.methods, bool(comparison.changes)
     caption = f"Each client's {metric.title}, with its own model on its own test samples"
-    header = ["Client", *["By joining"] * judges, "Test samples", *["Together minus alone"] * judges]
+    header = [
+        "Client",
+        *(["By joining"] if judges else []),
+        "Test samples",
+        *(["Together minus alone"] if judges else []),
+    ]
     header += [f"{method.role}: {method.label}" for method in methods]
     table = Table(
-        caption + f", for {comparison.title}" * bool(comparison.title) + ".", header, [], 1 + judges
+        caption + (f", for {comparison.title}" if comparison.title else "") + ".", header, [], 1 + judges
     )
     column = metric_column(metric)
     for client in comparison.shown:

@@ -43,7 +43,7 @@ class Column:
             return "not reached" if self.target_of in spreads else ABSENT
         spread = spreads[self.name]
         share = "" if spread.complete else f" ({spread.seeds} of {len(group.counted)})"
-        return self.show(spread) + "†" * (group in self.short) + share
+        return self.show(spread) + ("†" if group in self.short else "") + share
 
 
 EIGENVALUE = Column("top_eigenvalue", "Top Hessian eigenvalue", sign=-1)
@@ -74,7 +74,7 @@ def result_columns(section: Section) -> list[Column]:
     measure = shown.measure if shown.measure and shown.measure != "loss" else section.measure
     logged = [*dict.fromkeys(name for run in study.counted for name in run.final)]
     is_led = section.lead != shown or measure != "accuracy"
-    names = [section.lead.name] * is_led + [f"test_{measure}", f"val_{measure}", shown.name]
+    names = ([section.lead.name] if is_led else []) + [f"test_{measure}", f"val_{measure}", shown.name]
     names += client_metrics(measure)
     if measure == "accuracy":
         names.append("generalization_error")
@@ -82,12 +82,12 @@ def result_columns(section: Section) -> list[Column]:
         names += [
             name for name in logged if name.startswith("test_") and is_built_in(name) and "loss" not in name
         ]
-    names += ["balanced_accuracy"] * bool(section.caution) + ["consensus_distance"]
+    names += (["balanced_accuracy"] if section.caution else []) + ["consensus_distance"]
     scalars = [name for name in logged if not is_built_in(name)][:_MOST_SCALARS]
     columns = [
         metric_column(study.terms.metric(name)) for name in dict.fromkeys(names + scalars) if study.has(name)
     ]
-    return columns + [EIGENVALUE] * any(run.top_eigenvalue is not None for run in study.counted)
+    return columns + ([EIGENVALUE] if any(run.top_eigenvalue is not None for run in study.counted) else [])
 
 
 def budget_columns(section: Section) -> list[Column]:
@@ -110,7 +110,7 @@ def target_columns(section: Section) -> list[Column]:
     metric, target = section.budget.metric, section.budget.target
     if target is None:
         return []
-    title = f"Rounds to {metric.scale * target:g}{'%' * (metric.scale != 1)}"
+    title = f"Rounds to {metric.scale * target:g}{'' if metric.scale == 1 else '%'}"
     return [Column("rounds_to_target", title, partial(Spread.format, spec=".1f"), -1, target_of=metric.name)]
 
 

@@ -33,19 +33,19 @@ def draw_figures(contents: Contents) -> tuple[list[Picture], list[Picture]]:
     section, study = contents.section, contents.section.study
     spreads = {group: section.budget.spreads(group) for group in study.groups}
     shown, pair = _best(section, spreads), swept_pair(study, study.groups)
-    facts = {"study": study, "metric": section.budget.metric, "shown": len(shown), "pair": pair}
-    facts["short"] = any(column.short for column in columns.budget_columns(section))
+    metadata = {"study": study, "metric": section.budget.metric, "shown": len(shown), "pair": pair}
+    metadata["short"] = any(column.short for column in columns.budget_columns(section))
     with paper_style():
         by_client = [
             picture(
                 draw_clients(one),
-                f"{section.prefix}by_client{f'_{n}' * (n > 1)}",
+                f"{section.prefix}by_client{f'_{n}' if n > 1 else ''}",
                 caption("by_client", clients=one),
             )
             for n, one in enumerate(contents.comparisons, start=1)
         ]
         return by_client, [
-            picture(figure, section.prefix + name, caption(name, **facts))
+            picture(figure, section.prefix + name, caption(name, **metadata))
             for name, figure in _figures(section, spreads, shown, pair)
             if figure
         ]
@@ -81,7 +81,7 @@ def _figures(
         yield f"{metric.stem}_{name}", draw_curves(panels, heading, metric, name, limit)
     for name in (*_LOSSES, "consensus_distance"):
         yield name, draw_curves(panels, heading, named(name))
-    title = metric.title + f", {heading}" * bool(heading)
+    title = metric.title + (f", {heading}" if heading else "")
     yield "equal_cost", draw_dots(study, shown, columns.budget_columns(section), title)
     whole = named(f"test_{metric.measure or section.measure}")
     if own := list(filter(study.has, columns.client_metrics(str(whole.measure)))):

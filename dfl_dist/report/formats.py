@@ -58,8 +58,8 @@ def as_html(
     return page.render(folders=folders, study=study, parts=parts)
 
 
-def caption(name: str, **facts: Any) -> str:
-    return _one_line(_templates().get_template("captions.txt").render(name=name, **facts))
+def caption(name: str, **metadata: Any) -> str:
+    return _one_line(_templates().get_template("captions.txt").render(name=name, **metadata))
 
 
 @cache

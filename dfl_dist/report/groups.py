@@ -12,6 +12,7 @@ from typing import Any
 from dfl_dist.config.identity import idle_keys, shaping_keys
 from dfl_dist.config.keys import ALGORITHM_DEFAULTS, BUILT_IN
 from dfl_dist.config.plugins import is_reference
+from dfl_dist.errors import counted
 from dfl_dist.report.metrics import Terms
 from dfl_dist.report.runs import Listed, Run
 from dfl_dist.report.versions import name_by_code, name_by_content
@@ -102,7 +103,9 @@ class Study:
         """Which round the runs are scored by."""
         kept = {bool(run.best_round) for run in self.counted}
         return (
-            "after the last round" if True not in kept else f"in the best{' or last' * (False in kept)} round"
+            "after the last round"
+            if True not in kept
+            else f"in the best{' or last' if False in kept else ''} round"
         )
 
     def overview(self) -> str:
@@ -110,7 +113,7 @@ class Study:
         statuses = Counter(run.status for run in self.runs).most_common()
         runs, groups = len(self.runs), len(self.groups)
         counts = ", ".join(f"{count} {status}" for status, count in statuses)
-        return f"{runs} run{'s' * (runs != 1)} in {groups} group{'s' * (groups != 1)}: {counts}"
+        return f"{counted(runs, 'run')} in {counted(groups, 'group')}: {counts}"
 
     def values(self, key: str) -> list[Any]:
         """The values that a key takes, in order."""

@@ -76,8 +76,8 @@ def best_table(section: Section, picks: Sequence[Pick], wanted: Sequence[str]) -
         for name in dict.fromkeys(tests)
         if study.has(name) and terms.metric(name) not in judges
     ]
-    where = "on validation " * all(
-        is_built_in(judge.name) for judge in judges
+    where = (
+        "on validation " if all(is_built_in(judge.name) for judge in judges) else ""
     )  # a scalar may be of any samples
     caption = f"Each method's best setting, picked {where}by the mean over seeds, and then its test score."
     table = group_table(caption, section, list(picked), columns, keys)

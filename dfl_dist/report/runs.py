@@ -210,7 +210,7 @@ def _add_lines(run: Run, summary: _Summary) -> None:
     if summary.status == "finished" and last.get("round") != end:
         raise ValueError(f"it does not end with an evaluation of round {end}")
     if run.best_round:
-        stopped = f"; out of patience after round {end}" * summary.out_of_patience
+        stopped = f"; out of patience after round {end}" if summary.out_of_patience else ""
         run.notes.append(f"scored in round {run.best_round}, its best by {run.best_metric}{stopped}")
 
 

@@ -48,7 +48,7 @@ def group_table(
     header = [names.get(key, key) for key in (*keys, "Seeds")]
     # A metric's column has the user's name for it already, with its unit.
     header += [c.title if study.has(c.name) else names.get(c.name, c.title) for c in columns]
-    table = Table(f"{section.title}. " * bool(section.title) + caption, header, [], len(keys) + 1)
+    table = Table((f"{section.title}. " if section.title else "") + caption, header, [], len(keys) + 1)
     spreads = [section.budget.spreads(group) for group in groups]
     for group, found in zip(groups, spreads, strict=True):
         cells = [_key_cell(study, group, key) for key in keys]
@@ -64,7 +64,7 @@ def group_table(
             if column.sign and len(means) > 1:
                 best = max(means.values())
                 table.bold |= {(row, index) for row, mean in means.items() if math.isclose(mean, best)}
-    table.notes = [*_notes(study), *[SHORT_NOTE] * any(column.short for column in columns)]
+    table.notes = [*_notes(study), *([SHORT_NOTE] if any(column.short for column in columns) else [])]
     return table
 
 
@@ -72,7 +72,7 @@ def _key_cell(study: Study, group: Group, key: str) -> str:
     if key not in group.keys:
         return ABSENT
     starred = bool(group.overrides) if key == "algorithm" else key in group.overrides
-    return study.show(key, group.keys[key]) + "*" * starred
+    return study.show(key, group.keys[key]) + ("*" if starred else "")
 
 
 def _notes(study: Study) -> Iterator[str]:

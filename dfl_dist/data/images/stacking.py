@@ -113,8 +113,8 @@ class _Survey:
         self._largest = 0.0
 
     def add(self, picture: Picture, image: np.ndarray) -> None:
-        self.stacks += [picture.file] * picture.has_more_frames
-        self.transparent += [picture.file] * (picture.alpha is not None)
+        self.stacks += [picture.file] if picture.has_more_frames else []
+        self.transparent += [picture.file] if picture.alpha is not None else []
         if (ink := vanishing_ink(picture)) is not None:
             self.inks.add(ink)
         self.sizes[image.shape[:2]] += 1

@@ -31,7 +31,11 @@ def built_in_metrics(plan: Plan) -> set[str]:
     """The names of the built-in metrics that a run of this plan gives."""
     task, validates = plan.model.task, plan.data.dataset.val is not None or any(map(len, plan.data.split.val))
     has_own_tests = bool((plan.data.split.owners["test"] >= 0).any())
-    prefixes = ["test", *["personal"] * has_own_tests, *["val", "personal_val"] * validates]
+    prefixes = [
+        "test",
+        *(["personal"] if has_own_tests else []),
+        *(["val", "personal_val"] if validates else []),
+    ]
     names = {f"{prefix}_{metric}" for prefix in prefixes for metric in task.metrics} | {
         f"personal_{task.headline}"
     }

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 from rich import progress
 
 from dfl_dist.config import Config
 from dfl_dist.config.keys import ALPHA_PARTITIONS
 from dfl_dist.console import console
+from dfl_dist.errors import counted
 from dfl_dist.federation.rank_state import RankState
 from dfl_dist.models.finetuning import describe_finetune
 from dfl_dist.tasks.base import Task
@@ -26,29 +26,29 @@ _FORMS = {"accuracy": ".2%", "loss": ".4f", "auroc": ".4f", "distance": ".2e"}
 
 
 def announce(plan: Plan, rank: RankState, mixing: str, has_server: bool) -> None:
-    config, world, counts = rank.config, rank.world, np.array([len(part) for part in plan.data.split.train])
+    config, world, counts = rank.config, rank.world, plan.data.counts
     unit = "local step" if config.local_steps else "local epoch"
-    work = _some(config.local_steps or config.local_epochs, unit)
+    work = counted(config.local_steps or config.local_epochs, unit)
     sizes = f"{counts.min():,}" if counts.min() == counts.max() else f"{counts.min():,} to {counts.max():,}"
-    dealt = config.partition + f" {config.alpha:g}" * (config.partition in ALPHA_PARTITIONS)
+    dealt = config.partition + (f" {config.alpha:g}" if config.partition in ALPHA_PARTITIONS else "")
     server = f"none: a server draws {config.drawn_count} of the clients each round" if has_server else "none"
     server = "none: one model trains on all clients' samples" if rank.is_pooled else server
     ranks = "1 rank" if world.size == 1 else f"{world.size} ranks"
     if world.device.type == "cpu":
-        ranks += f" of {_some(rank.work.threads.count, 'thread')}"
+        ranks += f" of {counted(rank.work.threads.count, 'thread')}"
     ranks += mixing if world.size > 1 else ""
-    ranks += ", deterministic" * config.deterministic
-    rounds = _some(config.rounds, "round")
+    ranks += ", deterministic" if config.deterministic else ""
+    rounds = counted(config.rounds, "round")
     lines = {
         "algorithm": f"{config.algorithm}: {rounds} of {work}, {_describe_step(config)}",
-        "data": f"{config.dataset}: {_some(config.clients, 'client')} of {sizes} samples, {dealt}",
-        "task": _describe_task(plan.model.task) + ", picked by task=auto" * (config.task == "auto"),
+        "data": f"{config.dataset}: {counted(config.clients, 'client')} of {sizes} samples, {dealt}",
+        "task": _describe_task(plan.model.task) + (", picked by task=auto" if config.task == "auto" else ""),
         "model": f"{config.model}: {rank.network.layout.size:,} parameters, {config.precision}",
         "head": base.head_origin
         if (base := plan.model.base) and base.head and not config.init_from
         else None,
         "trains": describe_finetune(plan.model.module, config.finetune, config.lora_rank),
-        "frozen": "its first part has been computed once for each sample" * bool(rank.held_out_inputs),
+        "frozen": ("its first part has been computed once for each sample" if rank.held_out_inputs else ""),
         "graph": plan.topology.describe() if plan.topology else server,
         **({"messages": rules} if (rules := plan.messages.describe()) else {}),
         "engine": f"{rank.engines.engine.name} on {world.device.type}, {ranks}",
@@ -66,9 +66,9 @@ def announce(plan: Plan, rank: RankState, mixing: str, has_server: bool) -> None
 def _describe_step(config: Config) -> str:
     decay = f"decaying by {config.lr_decay:g}" if config.lr_decay < 1 else "constant"
     schedule = "cosine" if config.lr_schedule == "cosine" else decay
-    schedule += f" after {_some(config.warmup_rounds, 'round')} of warm-up" * bool(config.warmup_rounds)
+    schedule += f" after {counted(config.warmup_rounds, 'round')} of warm-up" if config.warmup_rounds else ""
     extras = [f", {key} {getattr(config, key):g}" for key in ("rho", "momentum") if getattr(config, key)]
-    optimizer = config.optimizer + " with its state kept" * config.keep_optimizer_state
+    optimizer = config.optimizer + (" with its state kept" if config.keep_optimizer_state else "")
     return f"{optimizer}, lr {config.lr:g} ({schedule}){''.join(extras)}"
 
 
@@ -82,10 +82,6 @@ def _describe_task(task: Task) -> str:
         task.name, "classes"
     )
     return f"{task.name} of {f'{len(task.classes):,} {things}' if len(task.classes) > 1 else task.classes[0]}"
-
-
-def _some(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
 def shown_metrics(plan: Plan) -> dict[str, str]:
@@ -125,7 +121,7 @@ def describe_result(summary: Mapping[str, Any], shown: Mapping[str, str]) -> str
     text = ", ".join(describe_metrics(summary["metrics"], headlines)) or "no metric is defined"
     if summary.get("best_round"):
         text += f". The best {summary['best_metric']} was in round {summary['best_round']}"
-    return f"finished{', out of patience' * bool(summary.get('out_of_patience'))}: {text}"
+    return f"finished, out of patience: {text}" if summary.get("out_of_patience") else f"finished: {text}"
 
 
 class Display:

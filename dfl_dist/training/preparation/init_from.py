@@ -44,7 +44,7 @@ class InitialWeights:
         self.fingerprint = stored or checksum(self._weights, meaning)
 
     def require_kept(self, out: Path, overwrite: bool) -> None:
-        results = [out / folder.BEST, *[out / folder.MODEL] * overwrite]
+        results = [out / folder.BEST, *([out / folder.MODEL] if overwrite else [])]
         if self._file.resolve() in [file.parent.resolve() / file.name for file in results]:
             raise self._refusal(f"it is a result of {out}, which this run would erase. Give another --out.")
 

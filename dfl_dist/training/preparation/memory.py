@@ -53,7 +53,7 @@ class Need:
 def estimate(plan: Plan, ranks: int, threads: int = 1, gpu: bool = False) -> list[list[Need]]:
     """What each rank needs at its peak, with so many threads, and a GPU or none."""
     placement = plan.placement(ranks)
-    common = [*_loaded(plan), *[_frozen(plan)] * gpu, *_gossip(plan, ranks, threads, gpu)]
+    common = [*_loaded(plan), *([_frozen(plan)] if gpu else []), *_gossip(plan, ranks, threads, gpu)]
     blocks = map(placement.block, range(ranks))
     return [[*common, *_of_clients(plan, block, ranks, threads, gpu)] for block in blocks]
 
@@ -135,7 +135,9 @@ def _loaded(plan: Plan) -> list[Need]:
 def _frozen(plan: Plan) -> Need:
     """What moves to a GPU once, for all its clients."""
     tensors = [t for t in tensors_of(plan.model.module).values() if not (t.requires_grad or t.is_sparse)]
-    remedy = "Use a smaller model" + (", or finetune with precision=bf16" * (plan.config.precision != "bf16"))
+    remedy = "Use a smaller model" + (
+        ", or finetune with precision=bf16" if plan.config.precision != "bf16" else ""
+    )
     return Need(sum(tensor.nbytes for tensor in tensors), "the model's frozen weights", remedy, on_gpu=True)
 
 
@@ -226,9 +228,13 @@ def _gossip(plan: Plan, ranks: int, threads: int, gpu: bool) -> list[Need]:
     chunks = (
         2 * min(tasks * chunk_columns(column, device, ranks), plan.model.trainable_bytes / value) * column
     )
-    purpose = f"the matrices of {topology.name}" + f", with chebyshev and Q={config.Q}" * config.chebyshev
+    purpose = f"the matrices of {topology.name}" + (
+        f", with chebyshev and Q={config.Q}" if config.chebyshev else ""
+    )
     remedy = (
-        "Use a sparser graph" + " or mgs=auto" * (config.mgs == "fused") + " or a lower Q" * config.chebyshev
+        "Use a sparser graph"
+        + (" or mgs=auto" if config.mgs == "fused" else "")
+        + (" or a lower Q" if config.chebyshev else "")
     )
     return [
         Need(host + building, purpose, remedy),

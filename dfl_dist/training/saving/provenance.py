@@ -105,9 +105,11 @@ def compare_code(stored: Mapping[str, Any], current: Mapping[str, Any], out: Pat
     if FORWARD in code and _same_version("torch", stored, current):
         return "the model's forward has changed"
     changes = [f"the {part}'s source file differs" for part in sources if part != "first weights"]
-    changes += ["the module's first weights differ"] * ("first weights" in sources)
-    changes += ["the model's forward, or torch's version, differs"] * (FORWARD in code)
-    changes += ["a tensor or a list that the model keeps outside its state_dict differs"] * (VALUES in code)
+    changes += ["the module's first weights differ"] if "first weights" in sources else []
+    changes += ["the model's forward, or torch's version, differs"] if FORWARD in code else []
+    changes += (
+        ["a tensor or a list that the model keeps outside its state_dict differs"] if VALUES in code else []
+    )
     if _same_version("python", stored, current):
         parts = [part for part in code if part not in (FORWARD, VALUES, *sources)]
         changes += [
@@ -115,7 +117,7 @@ def compare_code(stored: Mapping[str, Any], current: Mapping[str, Any], out: Pat
             for part in parts
         ]
     elif stored.get("code"):
-        changes += ["Python's version, and so perhaps your code, differs"] * bool(code)
+        changes += ["Python's version, and so perhaps your code, differs"] if code else []
     for change in changes:
         log.warning(
             "%s from when %s was written. The stored run stands; --overwrite starts afresh", change, out
