@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dfl_dist.data.inputs import Inputs, tensors_in
@@ -90,9 +89,15 @@ def trace(module: nn.Module, x: Inputs) -> tuple[Graph, Graph]:
 
     No tensor of the module is written to.
     """
+    require_plain(module)
     training = Tracer(module).graph_of(x)
     with in_evaluation(module):
         return training, Tracer(module).graph_of(x)
+
+
+def require_plain(module: nn.Module) -> None:
+    if reason := why_not_plain(module):
+        raise Unknown(reason)
 
 
 def code_of(tracing: Callable[[], Iterable[Any]]) -> str:
@@ -127,12 +132,10 @@ class Tracer(ModelWatcher):
         super().__init__()
         self._module, self._names = module, {id(t): name for name, t in tensors_of(module).items()}
         self._needs_grad, self._in_bf16 = module.training, computes_in_bf16(module)
-        self._size = torch.SymInt(_Unreadable(self._refuse))  # torch's functions accept it as a size
+        self._size = torch.SymInt(cast(Any, _Unreadable(self._refuse)))  # torch accepts it as a size
         self._reason: str | None = None  # the model may catch the exception
 
     def graph_of(self, x: Inputs) -> Graph:
-        if reason := why_not_plain(self._module):
-            raise Unknown(reason)
         x, attributes = x.clone(), attributes_of(self._module)
         self._samples, self._device = len(x), x.device
         self._begin(tensors_in(x))
@@ -196,8 +199,12 @@ class Tracer(ModelWatcher):
         return self._size if is_first else answer
 
     def _record(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        nodes = map_aggregate((args, kwargs), self._node)
-        of_samples = [value for value in tree_leaves((args, kwargs)) if self._is_of_samples(value)]
+        values: list[Any] = []
+        map_aggregate((args, kwargs), values.append)
+        nodes, of_samples = (
+            map_aggregate((args, kwargs), self._node),
+            list(filter(self._is_of_samples, values)),
+        )
         result = self._run(function, name, args, kwargs)
         draws = operations.draws_random(name, args, kwargs)
         if name in operations.CASTS | operations.DROPOUTS and result is args[0] and not draws:
@@ -212,7 +219,7 @@ class Tracer(ModelWatcher):
             node = self._graph.call_function(function, *nodes)
         node.meta["name"] = name
         results = [result] if isinstance(result, Tensor) else list(result)
-        has_size = any(value is self._size for value in tree_leaves((args, kwargs)))
+        has_size = any(value is self._size for value in values)
         if (of_samples or has_size) and not self._keeps_apart(node, args, kwargs, of_samples, results[0]):
             self._refuse(f"the model's call of {name} may mix the samples of a batch, or depend on its size")
         for place, tensor in enumerate(results):

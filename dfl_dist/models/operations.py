@@ -31,7 +31,7 @@ ON_EACH_ENTRY = (
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 # They take the samples first, and then only weights and settings. By the axes that the samples need.
 _LAYERS = {
-    **dict.fromkeys(("embedding", "one_hot"), 1),
+    "embedding": 1,
     **dict.fromkeys(("linear", "prelu", "layer_norm", "rms_norm", "group_norm", "batch_norm"), 2),
     **{name: int(name[-2]) + 2 for name in CONVOLUTIONS},
     **{
@@ -45,7 +45,8 @@ _LAYERS = {
 _AXES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_names("softmax log_softmax sum mean std var amax amin max min logsumexp cumsum"), _dim),
     **dict.fromkeys(_names("cat concat stack unbind squeeze unsqueeze unflatten"), _dim),
-    **dict.fromkeys(("chunk", "split"), lambda size, dim=0: dim),
+    "chunk": lambda chunks, dim=0: dim,
+    "split": lambda size, dim=0: dim,
     "transpose": lambda dim0, dim1: (dim0, dim1),
     "movedim": lambda source, destination: (source, destination),
     "normalize": lambda p=2, dim=1, **_: dim,
@@ -81,9 +82,11 @@ def keeps_samples_apart(name: str, args: Any, kwargs: Any, of_samples: list[Tens
         broadcast = name in CASTS or all(t.dim() < result.dim() or t.shape[:1] == (1,) for t in others)
         is_stack_of_matrices = axes > 2 and aligned and broadcast
         if name in _PRODUCTS:
-            by_weights = len(of_samples) == 1 and args[0] is x and axes > 1 and args[1].dim() <= 2
+            by_weights = (
+                name == "matmul" and len(of_samples) == 1 and args[0] is x and axes > 1 and args[1].dim() <= 2
+            )
             return by_weights or is_stack_of_matrices
-        return aligned and broadcast
+        return aligned and broadcast and (name != "where" or len(args) > 1)  # alone, it lists places
     if name in ("cat", "concat", "stack"):
         if not all(_is_in(t, of_samples) for t in args[0]):
             return False
@@ -93,6 +96,8 @@ def keeps_samples_apart(name: str, args: Any, kwargs: Any, of_samples: list[Tens
         return axes >= _LAYERS[name] and (name not in ("layer_norm", "rms_norm") or len(args[1]) < axes)
     if name in _AXES:
         along = _AXES[name](*args[1:], **kwargs)
+        if along is None and name.endswith("softmax") and axes == 2:  # torch then takes axis 1
+            return True
         along = along if isinstance(along, tuple | list) and along else [along]
         axes += name in ("unsqueeze", "stack")
         return all(type(axis) is int and axis % axes for axis in along)
@@ -116,8 +121,10 @@ def shares_batch(name: str, args: Any, kwargs: Any) -> str | None:
     if draws_random(name, args, kwargs):
         return "the model draws random numbers"
     # vmap joins all clients' embeddings into one table, where the option would hold for the first alone.
-    if name == "embedding" and (kwargs["padding_idx"] is not None or kwargs["scale_grad_by_freq"]):
-        return "the model has an embedding with padding_idx or scale_grad_by_freq"
+    if name == "embedding" and (
+        kwargs["padding_idx"] is not None or kwargs["scale_grad_by_freq"] or kwargs["sparse"]
+    ):
+        return "the model has an embedding with padding_idx, scale_grad_by_freq or sparse gradients"
     return None
 
 

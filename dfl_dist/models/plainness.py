@@ -1,10 +1,13 @@
 """What can be known of a module's Python side: whose code it is, and what a replay of its operations would skip."""
 
 import dis
+import operator
 import random
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import chain
 from types import CodeType
+from typing import Any
 
 import numpy as np
 import torch
@@ -104,15 +107,24 @@ class Watch:
 
     def __init__(self, module: nn.Module, code: Callable[[], str], first_code: str) -> None:
         self._module, self._code, self._first_code = module, code, first_code
-        self._settings: object = None
+        self._tables: list[dict[Any, Any]] = []  # where a library's parts keep their settings
+        self._weights: list[nn.Parameter] = []
+        self._seen: list[Any] = []
 
     def has_changed(self) -> bool:
         """A user's forward may read anything, so it is traced each time. A library's reads only its module."""
-        module, before = self._module, self._settings
-        if is_of_libraries(module):
-            parts = [(id(part), part.training) for part in module.modules()]
-            weights = [(id(weight), weight.requires_grad) for weight in module.parameters()]
-            self._settings = parts, weights, has_hooks(module), attributes_of(module)
-            if self._settings == before:
-                return False
+        now = self._settings()
+        if now and len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
+            return False
+        parts = [vars(part) for part in self._module.modules()] if is_of_libraries(self._module) else []
+        self._tables = [
+            *parts,
+            *(table for part in parts for table in part.values() if isinstance(table, dict)),
+        ]
+        self._weights = list(self._module.parameters()) if parts else []
+        self._seen = self._settings()
         return self._code() != self._first_code
+
+    def _settings(self) -> list[Any]:
+        of_weights = (each for w in self._weights for each in (w.requires_grad, w._backward_hooks))
+        return [*chain.from_iterable(map(dict.values, self._tables)), *of_weights]

@@ -21,7 +21,15 @@ from dfl_dist.data.inputs import Inputs
 from dfl_dist.models import operations
 from dfl_dist.models.calling import call_model
 from dfl_dist.models.copying import tensors_of
-from dfl_dist.models.graph import QUESTIONS, Graph, Tracer, Unknown, counts_batches, in_evaluation
+from dfl_dist.models.graph import (
+    QUESTIONS,
+    Graph,
+    Tracer,
+    Unknown,
+    counts_batches,
+    in_evaluation,
+    require_plain,
+)
 from dfl_dist.models.plainness import is_of_libraries, library_of
 from dfl_dist.models.tracing import ModelWatcher, name_of
 
@@ -52,6 +60,7 @@ class Split:
 
 def find_split(model: nn.Module, x: Inputs, own_buffers: Collection[str]) -> Split:
     """The model is in the modes of training. Raises Unknown."""
+    require_plain(model)
     training = _SplittingTracer(model, _Cut(model, own_buffers), None)
     graph = training.graph_of(x)
     if training.outputs is None:

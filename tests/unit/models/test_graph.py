@@ -73,6 +73,7 @@ UNKNOWN = [
     lambda m, x: x.softmax(-4),
     lambda m, x: x / x.sum((0, 1)),
     lambda m, x: x.flip(0),
+    lambda m, x: torch.where(x[:, 0, 0, 0] < 100)[0],
     lambda m, x: x[:2],
     lambda m, x: x[[1, 0]],
     lambda m, x: x[..., :2, :, :, :],
