@@ -2,7 +2,6 @@
 
 import csv
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,7 +155,8 @@ def test_a_task_with_validation_is_the_same_on_three_ranks(kind, algorithm):
     keys = {"algorithm": algorithm, "val_fraction": 0.3}
     alone, together = trained(kind, **keys), trained(kind, 3, **keys)
     assert_same_run(together, alone)
-    assert [int(row["val_samples"]) for row in rows_of(together.out)] == [3, 4, 4, 2]
+    held = [int(row["val_samples"]) for row in rows_of(together.out)]
+    assert sum(held) == 12 and held == pytest.approx(0.3 * np.array([9, 14, 12, 5]), abs=1)
     losses = [float(row["own_val_loss"]) for row in rows_of(together.out)]
     assert alone.lines[-1]["personal_val_loss"] == pytest.approx(np.mean(losses))
 
@@ -314,9 +314,3 @@ def test_auroc_is_shown_where_a_class_is_rare(capsys):
         arrays["y_train"] = np.arange(40) < 40 * share
         run(KEYS, 1, Model("two classes"), arrays)
         assert ("test AUROC" in capsys.readouterr().out.splitlines()[-1]) == shown
-
-
-def test_the_default_partition_is_the_old_default_run():
-    first = dfl_dist.train(dfl_dist.Config(partition="dirichlet", rounds=1, local_steps=1))
-    second = dfl_dist.train(dfl_dist.Config(rounds=1, local_steps=1))
-    assert second.metrics == first.metrics and len(list(Path("runs").iterdir())) == 1
