@@ -10,6 +10,7 @@ from torch import Tensor
 from dfl_dist.data.text import characters
 from dfl_dist.data.text.samples import Cells, prompt_tokens
 from dfl_dist.data.text.tokens import Tokenizer
+from dfl_dist.tasks.losses import classes_last
 
 if TYPE_CHECKING:
     from dfl_dist.analysis.using.trained_model import TrainedModel
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 MAX_NEW_TOKENS = 256
 _AT_ONCE = 16
+
+
+def writes_text(model: "TrainedModel") -> bool:
+    return model.task.name == "next-token" and model.form.encoding is not None
 
 
 @torch.no_grad()
@@ -71,6 +76,6 @@ def _characters(model: "TrainedModel", x: Tensor, window: int, count: int) -> li
     first = len(characters.SPECIAL)
     for _ in range(count):
         scores = model.scores(x[:, -window:])
-        last = scores[:, -1] if scores.shape[1] == x[:, -window:].shape[1] else scores[..., -1]
+        last = classes_last(scores, x[:, -window:])[:, -1]
         x = torch.cat([x, first + last[:, first : len(model.classes)].argmax(1, keepdim=True)], 1)
     return [("".join(model.classes[token] for token in new), False) for new in x[:, -count:].tolist()]

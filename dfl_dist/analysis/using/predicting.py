@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dfl_dist.analysis.using.generating import generate, writes_text
 from dfl_dist.analysis.using.new_data import read_inputs
 from dfl_dist.analysis.using.trained_model import TrainedModel
 from dfl_dist.data.new_samples.files import ImageInputs
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
-def write_predictions(model: TrainedModel, file: Path, out: Path, seed: int) -> int:
+def write_predictions(model: TrainedModel, file: Path, out: Path, seed: int, max_new_tokens: int) -> int:
     """Returns the number of rows. `out` appears only once it is whole, and replaces only earlier predictions."""
     header = _header(model)
     _require_free(out, file)
@@ -38,11 +39,10 @@ def write_predictions(model: TrainedModel, file: Path, out: Path, seed: int) -> 
             writer.writerow(
                 header + [_text(f"{name} (input)" if name in header else name) for name in identity]
             )
-            for span, scores, _ in model.scores_in_chunks(inputs, seed):
-                for place, row in enumerate(_rows(model, scores.cpu()), span.start):
-                    unsound += row is None
-                    whose = [_text(cells[place]) for cells in identity.values()]
-                    writer.writerow((row or [""] * len(header)) + whose)
+            for place, row in enumerate(_answers(model, inputs, seed, max_new_tokens)):
+                unsound += row is None
+                whose = [_text(cells[place]) for cells in identity.values()]
+                writer.writerow((row or [""] * len(header)) + whose)
         draft.replace(out)
     except OSError as error:
         raise InputError(f"out: cannot write {out} ({error.strerror}). Give another --out.") from None
@@ -67,8 +67,22 @@ def _require_free(out: Path, file: Path) -> None:
                 )
 
 
+def _answers(model: TrainedModel, inputs: Any, seed: int, max_new_tokens: int) -> Iterator[list[Any] | None]:
+    if writes_text(model):
+        if not hasattr(inputs, "identity"):
+            raise InputError(
+                "this model continues texts. Give them as a table, such as a .jsonl or .csv file."
+            )
+        yield from ([_text(text)] for text in generate(model, inputs.x, max_new_tokens))
+        return
+    for _, scores, _ in model.scores_in_chunks(inputs, seed):
+        yield from _rows(model, scores.cpu())
+
+
 def _header(model: TrainedModel) -> list[str]:
     task = model.task
+    if writes_text(model):
+        return ["prediction"]
     if task.loss_only:  # only the user knows what the outputs mean
         return [f"prediction_{place}" for place in range(model.about["outputs"])]
     if isinstance(task, Regression):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dfl_dist.analysis.using.generating import MAX_NEW_TOKENS, generate, writes_text
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.dataset import Dataset, Samples
 from dfl_dist.data.inputs import Inputs, concatenate
@@ -64,6 +65,18 @@ class TrainedModel(nn.Module):
             if isinstance(self.task, Regression) and not self.task.loss_only
             else scores
         )
+
+    def generate(self, prompts: Any, max_new_tokens: int = MAX_NEW_TOKENS) -> list[str]:
+        """A language model's answer to each of some texts, conversations or rows."""
+        from dfl_dist.data.tables.new_rows import read_cells
+
+        if not writes_text(self):
+            raise InputError(
+                "only a model that was trained on a text_column, with no target, generates text."
+            )
+        if max_new_tokens < 1:
+            raise InputError(f"max_new_tokens must be at least 1, but is {max_new_tokens}.")
+        return generate(self, read_cells(prompts, self.form.encoding or {}), max_new_tokens)
 
     def scores(self, x: Inputs) -> Tensor:
         """The module's scores for samples in the form in which training stores them."""

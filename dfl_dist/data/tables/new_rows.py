@@ -33,13 +33,13 @@ _FAR = 3.0  # scales
 
 @dataclass(frozen=True)
 class NewRows:
-    """A sample for each row of a file, and the columns that say whose row it is."""
+    """A sample for each row of a file, and the columns that say whose row it is. A language model gets the cells."""
 
     x: Inputs
     identity: dict[str, list[str]]
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.identity["row"])
 
     def __getitem__(self, span: slice) -> Inputs:
         return self.x[span]
@@ -64,7 +64,8 @@ def with_layout(encoding: Schema | None, schema_file: str) -> Schema:
 
 def read_new_rows(path: Path, encoding: Schema) -> NewRows:
     table = _open(path, encoding, every_row=True)
-    return NewRows(_inputs(table, encoding), identify(table, encoding))
+    read = _cells if encoding["task"] == "next-token" else _inputs
+    return NewRows(read(table, encoding), identify(table, encoding))
 
 
 def encode_rows(rows: Any, encoding: Schema) -> Inputs:

@@ -129,7 +129,7 @@ def test_a_language_model_takes_texts():
     logs = model(["cabba", "a"]).log_softmax(-1)[0]
     mean = np.mean([logs[n, model.classes.index(character)].item() for n, character in enumerate("cabba")])
     assert evaluate("--dataset=new.csv")["test_perplexity"] == pytest.approx(np.exp(-mean))
-    assert "each position" in refusal("predict", "run", "new.csv", "--out=answers.csv")
+    assert len(predict("new.csv", "--max_new_tokens=4")[0]["prediction"]) == 4
 
 
 def test_names_stay_text_and_a_name_comes_before_a_number(caplog):

@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_pretrained import LETTERS, export, letters, load_export, of_letters
+from sampling import pairs
+from tiny_pretrained import LETTERS, TEMPLATE, chat, export, letters, load_export, of_letters
 from torch.nn import functional
-from using_runs import command, evaluate, train
+from using_runs import command, evaluate, predict, train
 
 import dfl_dist
 from dfl_dist import InputError
 from dfl_dist.models.pretrained import open_base
 
 TEXT = {"dataset": "rows.jsonl", "text_column": "text", "clients": 2}
-LEARNS = {"optimizer": "adamw", "lr": 0.03, "rounds": 2, "local_epochs": 10, "precision": "fp32"}
+LEARNS = {"optimizer": "adamw", "lr": 0.01, "rounds": 4, "local_epochs": 8, "precision": "fp32"}
 LORA = {"finetune": "lora", "lora_rank": 2, "optimizer": "adamw", "lr": 0.03, "rounds": 1}
 T5 = {"d_kv": 8, "d_ff": 16, "decoder_start_token_id": 1}
 
@@ -45,6 +46,73 @@ def test_an_export_has_the_runs_loss_with_its_own_tokenizer_and_stops(wrapping):
     tokens = torch.tensor([[*tokenizer.encode("a b a c"), 2]])
     assert model(tokens, labels=tokens).loss.item() == pytest.approx(line["test_loss"], abs=1e-5)
     assert continuation(model, tokenizer("a b a", return_tensors="pt")) == "c </s>"
+
+
+ANSWERS = {"a": "d e", "b c": "f", "c a b": "g h i"}
+
+
+@pytest.mark.parametrize("form", ["plain", "templated", "messages"])
+def test_instructions_are_learnt_and_answered_alike_by_predict_and_the_export(form):
+    rows = [{"ask": ask, "more": "", "text": answer} for ask, answer in ANSWERS.items()]
+    keys = TEXT | LEARNS | {"dataset": "rows.json", "prompt_column": "ask,more"}
+    if form == "messages":
+        rows, keys["prompt_column"] = [{"text": chat(*pair)} for pair in ANSWERS.items()], None
+    Path("rows.json").write_text(json.dumps(rows * 8, indent=1))
+    train(
+        **keys,
+        model=of_letters(
+            tokenizer=letters("<s> $A", None if form == "plain" else TEMPLATE), initializer_range=0.2
+        ),
+    )
+    write_lines(rows if form == "messages" else [{"ask": ask} for ask in ANSWERS])
+    answers = predict("rows.jsonl")
+    assert [(row["row"], row["prediction"]) for row in answers] == list(
+        zip("123", ANSWERS.values(), strict=True)
+    )
+    assert dfl_dist.load_model("run").generate(list(ANSWERS), max_new_tokens=2) == ["d e", "f", "g h"]
+    model, tokenizer = load_export("CausalLM", export()), transformers.AutoTokenizer.from_pretrained("export")
+    for ask, answer in ANSWERS.items():
+        if form == "plain":
+            assert continuation(model, tokenizer(ask, return_tensors="pt")) == f"{answer} </s>"
+        else:
+            inputs = tokenizer.apply_chat_template(chat(ask), add_generation_prompt=True, return_tensors="pt")
+            assert continuation(model, inputs) == f"{answer} <over>"
+
+
+@pytest.mark.parametrize(("algorithm", "finetune"), pairs(["dfedsam-mgs", "scaffold"], ["lora", "all"]))
+def test_a_run_on_answers_resumes_and_reports_the_loss_of_the_answers_alone(algorithm, finetune):
+    texts = [row["text"] for row in some_texts()]
+    rows = [
+        {"ask": texts[n - 1], "text": text, "split": "train" if n < 14 else "test"}
+        for n, text in enumerate(texts)
+    ]
+    write_lines(rows)
+    keys = TEXT | {"prompt_column": "ask", "split_column": "split", "model": of_letters()}
+    keys |= {"algorithm": algorithm, "finetune": finetune, "lora_rank": 2}
+    wanted = train(**keys, out="whole").metrics[-1]["test_loss"]
+    train(**keys, rounds=1)
+    result, losses = train(**keys), []
+    for row in rows[14:]:
+        asked, answer = ([LETTERS.index(word) for word in row[name].split()] for name in ("ask", "text"))
+        scores = result.model(torch.tensor([[0, *asked, *answer]])).logits[0, len(asked) :]
+        losses += functional.cross_entropy(scores, torch.tensor([*answer, 2]), reduction="none").tolist()
+    for metrics in (result.metrics[-1], evaluate(), evaluate("--dataset=rows.jsonl")):
+        assert metrics["test_loss"] == pytest.approx(wanted, abs=1e-12)
+    assert wanted == pytest.approx(np.mean(losses), abs=1e-6)
+
+
+def test_every_row_is_answered_even_if_its_prompt_is_empty_or_too_long():
+    write_lines(some_texts())
+    train(**TEXT | LORA, model=of_letters(tokenizer=letters()), precision="bf16")
+    write_lines([{"text": text} for text in ("a " * 40, "", "b " * 31, "c")])
+    answers = [row["prediction"].split() for row in predict("rows.jsonl", "--max_new_tokens=3")]
+    assert len(answers) == 4 and answers[0] == [] and len(answers[2]) <= 1 and len(answers[3]) <= 3
+
+
+def test_a_model_of_characters_writes_beyond_its_window():
+    write_lines([{"text": "abc" * 10}] * 10)
+    train(**TEXT | LEARNS | {"lr": 0.003, "local_epochs": 2}, model="transformer", max_length=5)
+    assert dfl_dist.load_model("run").generate(["ab", "abca"], max_new_tokens=9) == ["cabcabcab", "bcabcabca"]
 
 
 ARCHITECTURES = {
@@ -178,3 +246,10 @@ def test_a_completion_mask_keeps_the_prompt_out_of_the_loss():
     x = torch.from_numpy(tokens)
     loss = functional.cross_entropy(result.model(x).logits[:, 3:5].transpose(1, 2), x[:, 4:])
     assert result.metrics[-1]["test_loss"] == pytest.approx(loss.item(), abs=1e-6)
+    write_lines(rows)
+    Path("rows.json").write_text(json.dumps(rows, indent=1))
+    wanted = train({"dataset": (rows, None)}, model="llama", rounds=1, out="python").metrics[-1]["test_loss"]
+    for file in ("rows.jsonl", "rows.json"):
+        assert (
+            train(dataset=file, model="llama", rounds=1, out=f"of-{file}").metrics[-1]["test_loss"] == wanted
+        )
