@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 from math import nan
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from dfl_dist.data.tables.numbers import plain_text
 from dfl_dist.data.tables.words import Words
 
 _DAY = 86_400  # seconds
-_UNIX_EPOCH = 25_569  # in a spreadsheet's days
+_MIDNIGHT, _UNIX_EPOCH = datetime(1970, 1, 1), 25_569  # the same, in a spreadsheet's days
 _MONTHS = [
     "january",
     "february",
@@ -100,11 +100,12 @@ def _by_format(text: str, form: str, last_year: int) -> tuple[float, float, int]
 
 def _either_way(text: str, last_year: int) -> tuple[float, float, int]:
     """A text's days if the day comes first and if the month does, and its year if that has two digits."""
-    with suppress(ValueError, OverflowError):
+    try:
         days = _days(datetime.fromisoformat(f"{text}-01" if len(text) == 7 else text.upper()))
         return days, days, -1
-    if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's date that has lost its format
-        return float(text), float(text), -1
+    except (ValueError, OverflowError):
+        if re.fullmatch(r"\d{5}(\.\d+)?", text):  # a spreadsheet's date that has lost its format
+            return float(text), float(text), -1
     if not (found := _DATE.fullmatch(_SAS.sub(r"\1 \2 ", text))):
         return nan, nan, -1
     first, mark, second, year, time = found.groups("")
@@ -128,7 +129,8 @@ def _either_way(text: str, last_year: int) -> tuple[float, float, int]:
 
 
 def _days(moment: datetime) -> float:
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / _DAY + _UNIX_EPOCH
+    seconds = moment.timestamp() if moment.tzinfo else (moment - _MIDNIGHT).total_seconds()
+    return seconds / _DAY + _UNIX_EPOCH
 
 
 def _seconds(text: str) -> float:

@@ -39,11 +39,12 @@ from dfl_dist.data.tables.schema import (
 from dfl_dist.data.tables.sheet import heading_key
 from dfl_dist.data.tables.table import open_table
 from dfl_dist.data.tables.targets import infer_classes, infer_task, read_targets
-from dfl_dist.data.tables.words import word_key
+from dfl_dist.data.tables.words import Words, word_key
 from dfl_dist.data.text.samples import fit_text, has_text, text_samples
 from dfl_dist.errors import InputError, some
 
 log = logging.getLogger(__name__)
+_LONG = 50  # characters
 
 
 def fit_dataset(source: Any, settings: DataSettings) -> Dataset:
@@ -185,19 +186,19 @@ class _Fitting:
         return parts
 
     def _read_inputs(self, y: np.ndarray) -> Grouping:
-        specs, roles = self.specs, self.roles
+        specs, roles, long_texts = self.specs, self.roles, None
         readings = inference.infer_types(self.inputs, specs, self.gather) if self.infers else {}
         self.amounts = inference.read_amounts(self.inputs, specs, self.gather)
         values = {roles.targets[0]: y.reshape(len(y), -1)[:, 0].astype(np.float64)} if roles.targets else {}
         if roles.text:
-            rows = map(repr, zip(self.cells["text"], *self.cells["prompt"], strict=True))
-            numbers: dict[str, float] = {}
-            values[roles.text] = np.array([numbers.setdefault(row, float(len(numbers))) for row in rows])
+            rows = list(map(repr, zip(self.cells["text"], *self.cells["prompt"], strict=True)))
+            values[roles.text] = Words(rows, np.arange(len(rows))).numbered()
+            long_texts = np.where([len(row) > _LONG for row in rows], values[roles.text], -1.0)
         for name, column in self.inputs.items():
             values[name] = self.amounts[name] if name in self.amounts else column.words.numbered()
         clients = np.zeros(len(y), np.int64) if self.clients is None else self.clients + 1  # -1 is no client
         group = self.encoding["group_column"]
-        grouping = Grouping(values, specs, clients, self._column(group) if group else None)
+        grouping = Grouping(values, specs, clients, self._column(group) if group else None, long_texts)
         if self.infers:
             guessed = {name: self.inputs[name] for name in self.inputs if "type" not in roles.declared[name]}
             for name in guessed.keys() & self.amounts.keys():

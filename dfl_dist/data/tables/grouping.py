@@ -22,10 +22,12 @@ class Grouping:
     specs: dict[str, Spec]
     clients: np.ndarray
     group: Column | None = None  # the column whose rows stay together
+    long_texts: np.ndarray | None = None  # the same for long texts alone, which chance repeats far less
     has_repeats: bool = False  # whether any two rows are equal
 
     def _compared(self) -> list[np.ndarray]:
-        return [x for name, x in self.values.items() if self.specs[name]["type"] in (*INPUTS, "text")]
+        used = [x for name, x in self.values.items() if self.specs[name]["type"] in (*INPUTS, "text")]
+        return used if self.long_texts is None else [*used, self.long_texts, self.long_texts]
 
     def sample(self) -> Sample:
         codes = {name for name in self.values if self.specs[name]["type"] in ("category", "text")}

@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     copy: np.ndarray  # equal for rows that are copies of each other
     names: list[str]  # of the witnesses; the target is the first
     witnesses: np.ndarray  # rows × witnesses
+    is_wide: bool  # among thousands of counts, such as genes', none is tried as a patient's id
     is_code: np.ndarray  # for each witness, whether its values are only equal or not
 
     @classmethod
@@ -37,14 +38,8 @@ class Sample(NamedTuple):
         first, *others = values
         names = [first, *others[:: len(others) // _WITNESSES + 1]]
         witnesses = np.column_stack([values[name][rows] for name in names])
-        return cls(
-            rows,
-            clients[rows],
-            row_hashes([x[rows] for x in columns]),
-            names,
-            witnesses,
-            np.isin(names, list(codes)),
-        )
+        copies, is_code = row_hashes([x[rows] for x in columns]), np.isin(names, list(codes))
+        return cls(rows, clients[rows], copies, names, witnesses, len(values) > 1000, is_code)
 
     def closer(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each witness, how often a row a is nearer to its b than to its c, and how often farther."""
@@ -78,6 +73,7 @@ def count_repeats(name: str, keys: np.ndarray, is_number: bool, sample: Sample) 
         counts["short"] = int(np.count_nonzero(values < 1e9))
     if len(starts) < len(order) and len(starts) > _ENOUGH and len(np.unique(values[starts])) > _ENOUGH:
         counts["many"] = 1
+    if counts.get("many") and not (is_number and sample.is_wide):
         # A value's first row is set against its last, the next value's last, and that of a value far away.
         place = np.flatnonzero((ends > starts)[:-1] & (owners[1:] == owners[:-1]))
         place = place[sample.copy[order[starts[place]]] != sample.copy[order[ends[place]]]]
@@ -119,13 +115,15 @@ def likeness(name: str, counts: Counter[str], witnesses: list[str], tests: int, 
 
     An age also makes rows alike, but then those of the next age are alike too.
     """
+    if not counts["many"]:
+        return 0
     leads = []
     for witness in witnesses:
-        wins, losses, smooth = (counts[f"{kind} {witness}"] for kind in ("wins", "losses", "smooth"))
+        wins, losses = counts.get(f"wins {witness}", 0), counts.get(f"losses {witness}", 0)
         is_clear = wins >= (3 if is_input else 1.5) * losses and _beyond_chance(wins, losses, tests)
-        leads.append(wins - losses if is_clear and 2 * smooth < wins - losses else 0)
+        leads.append(wins - losses if is_clear and 2 * counts[f"smooth {witness}"] < wins - losses else 0)
     is_rare = counts["rows"] <= _ENOUGH * counts["distinct"]
-    if is_rare and counts["many"] and _ID_HEADING.search(name):
+    if is_rare and _ID_HEADING.search(name):
         return 1 + sum(leads)
     is_broad = leads[0] or 3 * np.count_nonzero(leads) > len(leads)
     return sum(leads) if is_broad or (is_rare and not is_input) else 0

@@ -38,7 +38,7 @@ def find_copies(columns: list[np.ndarray], clients: np.ndarray) -> np.ndarray | 
         cells = row_hashes([values]) + owners.astype(np.uint64)
         ordered, own = np.sort(cells), cells[first[repeated]]
         alike = np.searchsorted(ordered, own, "right") - np.searchsorted(ordered, own)
-        expected *= alike / rows_of[repeated]
+        expected *= (alike - sizes[repeated] + 1) / rows_of[repeated]  # copies count once
         if expected.max() < _CHANCE:
             break
     is_copy = np.isin(groups, repeated[expected < _CHANCE])

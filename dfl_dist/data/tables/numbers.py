@@ -44,7 +44,7 @@ def plain_text(text: str) -> str:
     """A cell in lower case and in plain characters, or "" if it says that there is no amount."""
     text = text if text.isascii() else unicodedata.normalize("NFKC", text).replace("−", "-").replace("’", "'")
     text = text.strip().lower()
-    return "" if text in MISSING or _NO_AMOUNT.fullmatch(text) else text
+    return "" if text in MISSING or (not text[0].isdigit() and _NO_AMOUNT.fullmatch(text)) else text
 
 
 def is_number(text: str) -> bool:
@@ -62,7 +62,8 @@ def read_numbers(cells: pa.ChunkedArray, decimal: str | None) -> Numbers:
     parsed = [_parse(plain_text(text)) for text in texts[:_TRIED].to_pylist()]
     if sum(kind != "stray" for _, _, kind, _ in parsed) > _TRIED / 20:
         parsed += [_parse(plain_text(text)) for text in texts[_TRIED:].to_pylist()]
-    parsed += [(nan, nan, "stray", "")] * (len(texts) - len(parsed))
+    if len(parsed) < len(texts):
+        index, parsed = np.minimum(index, len(parsed)), [*parsed, (nan, nan, "stray", "")]
     point, comma, kinds, units = map(np.array, zip(*parsed, strict=True))
     lead = int(np.isnan(comma).sum() - np.isnan(point).sum())
     values = comma if lead < 0 or (not lead and decimal == ",") else point

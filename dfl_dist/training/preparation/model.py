@@ -191,6 +191,10 @@ def _fit_task(
         own_model or own_loss
     ):  # those see the targets as a plain loop would
         mean, deviation = data.target_moments()
+        if schema := data.dataset.encoding:  # it may declare them
+            specs = [schema["columns"][name] for name in schema["targets"]]
+            mean = np.array([spec.get("mean", own) for spec, own in zip(specs, mean, strict=True)])
+            deviation = np.array([spec.get("scale", own) for spec, own in zip(specs, deviation, strict=True)])
         task = replace(task, scale=[mean.tolist(), np.where(deviation, deviation, 1).tolist()])
     return replace(task, labels=numbers), outputs, in_eval_mode
 

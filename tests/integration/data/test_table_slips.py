@@ -117,6 +117,12 @@ def test_auprc_is_of_the_class_that_is_meant(rows, names, wanted, positive):
     assert line["test_auprc"] == pytest.approx(np.mean(of_each)) == evaluate("--dataset=t.csv")["test_auprc"]
 
 
+def test_a_regression_learns_its_target_in_the_declared_scale(rows):
+    schema = saved_text("columns: {weight: {type: number, mean: 80, scale: 20}}")
+    train(dataset=saved(rows), target_column="weight", schema=schema)
+    assert dfl_dist.load_model("run").task.scale == [[80], [20]]
+
+
 def test_patience_goes_by_auroc_for_a_rare_class_and_waits_while_that_is_undefined(rows, caplog):
     keys = KEYS | {"split_column": "split", "patience": 1, "eval_every": 1, "rounds": 3}
     split = np.array(["train", "train", "val", "test"])[np.arange(200) % 4]

@@ -73,6 +73,12 @@ def test_copies_stay_together_unless_chance_explains_them(load):
         assert load(table(**dict(zip("abcy", rows, strict=True))), target_column="y").train.group is None
 
 
+def test_copies_of_a_long_text_stay_together(load):
+    lines = [chr(0x4E00 + n) * 60 for n in range(40)]
+    data = load(table(text=lines * 3), text_column="text", model="transformer")
+    assert len(data.test.y) == 24 and set(data.test.y[:, 0].tolist()) == {data.classes.index("<unknown>")}
+
+
 def test_ids_are_left_out_and_leaks_are_named(load):
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=200)
