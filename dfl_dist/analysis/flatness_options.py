@@ -39,7 +39,7 @@ def run_parser(command: str, description: str, samples: int | None) -> Parser:
 
 def open_surface(options: Namespace, flags: dict[str, Any]) -> LossSurface:
     """The loss around the mean model of the run that `run_parser`'s options name."""
-    device, run = pick_device(options.device), StoredRun(options.run, None, False, flags)
+    device, run = pick_device(options.device), StoredRun(options.run, None, False, flags, any_mean=True)
     run.require_known_keys(model=options.model, dataset=options.dataset, loss=options.loss)
     model = run.model(options.model, coarse=False).to(device)  # bf16 is too coarse for curvature
     data = run.data(options.dataset, options.data_dir)

@@ -64,15 +64,21 @@ class StoredRun:
     """A run's folder, with one of its models chosen. `keys` replace those of the user's own parts."""
 
     def __init__(
-        self, run: str | Path, client: int | str | None, best: bool, keys: Mapping[str, Any] | None = None
+        self,
+        run: str | Path,
+        client: int | str | None,
+        best: bool,
+        keys: Mapping[str, Any] | None = None,
+        any_mean: bool = False,
     ) -> None:
+        """With `any_mean`, the mean of clients that trained alone is taken too, with a warning."""
         self.folder, self._flags = Path(run).expanduser(), dict(keys or {})
         self.summary = summary_of_model(self.folder, best)
         self.keys, self._file = (
             recorded_keys(self.summary),
             self.folder / (folder.BEST if best else folder.MODEL),
         )
-        self._check_choice(client, best)
+        self._check_choice(client, best, any_mean)
         self._weights, self.about = read_model(self._file)
         self.client = None if client is None else self._number(client)
         if self.client is not None:
@@ -241,13 +247,15 @@ class StoredRun:
         elif source and name and source != plugins.source_hashes({"model": name}).get("model"):
             log.warning("the model's source file differs from when %s was trained", self.folder)
 
-    def _check_choice(self, client: int | str | None, best: bool) -> None:
+    def _check_choice(self, client: int | str | None, best: bool, any_mean: bool) -> None:
         round = self.summary.get("best_round")
         if client is None and not has_mean_model(self.summary):
-            raise InputError(
-                f"the clients of {self.folder} trained alone, so it has no model of all. Pick one with --client, "
-                "or load_model(run, client=...)."
-            )
+            if not any_mean:
+                raise InputError(
+                    f"the clients of {self.folder} trained alone, so it has no model of all. Pick one with "
+                    "--client, or load_model(run, client=...)."
+                )
+            log.warning("this measures the mean of the clients' models, which no client of this run uses")
         if best and client is not None:
             raise InputError(
                 "best: the clients' own models are kept only for the last round. Leave out best or client."

@@ -17,7 +17,7 @@ from paths import ROOT
 from ranks import run_ranks
 
 import dfl_dist
-from dfl_dist.training.saving import record
+from dfl_dist.training.preparation import sites
 
 SCRIPT = ROOT / "launch" / "multinode.sh"
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -118,7 +118,7 @@ def differing(difference):
     keys = {}
     if os.environ["RANK"] == "1":
         if difference == "version":
-            record.__version__ = "0.0.1"
+            sites.__version__ = "0.0.1"
         else:
             keys = difference
     return command(keys)
