@@ -15,7 +15,7 @@ from dfl_dist.data.sources.loading import load_dataset
 from dfl_dist.data.tables.new_rows import read_new_rows
 from dfl_dist.data.tables.schema import schema_text, taken_from_data
 from dfl_dist.errors import InputError
-from dfl_dist.store.format1_schema import schema_of
+from dfl_dist.store.migration.schema import schema_of
 
 HEART = {"target_column": "disease", "client_column": "site", "split_column": "split"}
 ROWS = table(
