@@ -87,7 +87,10 @@ def summary(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, An
     if stored.get("format_version") != 1:
         return stored
     of_first_release = {"task": "classification", "headline": "test_accuracy", "warnings": []}
-    return of_first_release | _identity(stored, out, may_import)
+    passing = [
+        text for text in stored.get("warnings", ()) if text.startswith(("the model ", "some of the model's"))
+    ]
+    return of_first_release | _identity(stored, out, may_import) | {"warnings_of_evaluation": passing}
 
 
 def manifest(stored: dict[str, Any], out: Path) -> dict[str, Any]:
@@ -227,8 +230,10 @@ def _identity(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, 
     is_table = bool(keys["target_column"] or keys["text_column"])
     asked = _config_beside(out)
     filled = _filled(keys, is_table, asked)
-    if keys["algorithm"] == "oledfl" and "beta" not in asked:  # its default now suits the graph
-        keys["beta"] = None
+    if (
+        keys["algorithm"] == "oledfl" and "beta" not in asked and names.get("beta") == "algorithm.beta"
+    ):  # its default now suits the graph
+        keys["algorithm.beta"] = None
     for name, default in {"lr": 0.1, "gossip_lr": 1, "attack_scale": 1}.items():  # a run now chooses these
         if keys[name] == default and name in idle_keys(keys):
             keys[name] = Keys.model_fields[name].default
@@ -260,9 +265,8 @@ def _full_names(stored: Mapping[str, Any], may_import: bool) -> dict[str, str]:
     keys = stored["resolved"]
     names = stored.get("part_keys", [name for name in keys if name not in _FIRST_KEYS])
     parts = [part for part in plugins.users_parts(keys) if part not in names]
-    owners = dict.fromkeys(
-        plugins.built_in_keys(keys["algorithm"]) if keys["algorithm"] in ALGORITHMS else (), "algorithm"
-    )
+    built_in = plugins.built_in_keys(keys["algorithm"]) if keys["algorithm"] in ALGORITHMS else {}
+    owners = dict.fromkeys(built_in, "algorithm")
     unasked = list(parts)
     for part in parts if names and may_import and len(parts) + bool(owners) > 1 else ():
         with suppress(InputError):
@@ -271,7 +275,8 @@ def _full_names(stored: Mapping[str, Any], may_import: bool) -> dict[str, str]:
     owners |= dict.fromkeys(stored.get("attack_keys", ()), "attack")
     # The keys of a part that has moved are most likely to be needed again if they are the model's.
     likeliest = "model" if "model" in unasked else next(iter(unasked or parts), "algorithm")
-    return {name: f"{owners.get(name, likeliest)}.{name}" for name in names}
+    at_default = {name: f"algorithm.{name}" for name in built_in if name in keys}  # these were not listed
+    return at_default | {name: f"{owners.get(name, likeliest)}.{name}" for name in names}
 
 
 def _config_beside(out: Path) -> dict[str, Any]:

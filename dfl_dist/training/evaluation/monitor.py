@@ -67,8 +67,7 @@ class Monitor:
                 line = add(metrics, scalars)
                 self._record.write_clients(list(map(storable, rows)))
                 self._compare(line)
-        for text in evaluator.doubts(final=self.is_last(round)):
-            self._record.warn(text)
+        self._record.warn_of_evaluation(list(evaluator.doubts(final=self.is_last(round))))
         return line
 
     def _due(self, round: int) -> tuple[bool, bool]:

@@ -74,6 +74,7 @@ class Record:
         self.summary["warnings"] = list(
             dict.fromkeys([*before.get("warnings", []), *self.summary["warnings"]])
         )
+        self.summary["warnings_of_evaluation"] = before.get("warnings_of_evaluation", [])
         for change in before.get("on_resuming", ()):
             log.info("%s", change)
         schema, declared = self.out / folder.SCHEMA, Path(self._config.schema or "").expanduser()
@@ -119,6 +120,14 @@ class Record:
         if text not in self.summary["warnings"]:
             self.summary["warnings"].append(text)
             log.warning("%s", text)
+
+    def warn_of_evaluation(self, texts: list[str]) -> None:
+        """These replace the warnings about the evaluation before, which may no longer be true."""
+        outdated = set(self.summary["warnings_of_evaluation"]) - set(texts)
+        self.summary["warnings"] = [text for text in self.summary["warnings"] if text not in outdated]
+        self.summary["warnings_of_evaluation"] = texts
+        for text in texts:
+            self.warn(text)
 
     def update(self, status: str, message: str | None = None) -> None:
         evaluated = next((line for line in reversed(self.lines) if "consensus_distance" in line), None) or {}

@@ -148,6 +148,16 @@ def test_a_users_keys_keep_their_meaning_under_their_full_names():
     assert (config.keys_of("algorithm"), config.optimizer) == ({"epsilon": 2.0, "optimizer": "heavy"}, "sgd")
 
 
+@pytest.mark.parametrize("algorithm", ["fedprox", "oledfl"])
+def test_a_built_in_algorithm_whose_own_keys_were_left_out_is_found_and_resumes(algorithm):
+    unpack(RELEASE_2 / "defaults")
+    shutil.copy(RELEASE_2 / "data.npz", ".")
+    keys = {"dataset": "data.npz", "model": "linear", "clients": 3, "precision": "fp64", "local_epochs": 1}
+    result = dfl_dist.train(dfl_dist.Config(algorithm=algorithm, rounds=4, engine="eager", **keys))
+    assert (RELEASE_2 / "defaults" / result.out).is_dir()
+    assert_weights(result.out, None, json.loads(Path("expected.json").read_text())[algorithm])
+
+
 def test_a_table_is_answered_as_it_was():
     unpack(RELEASE_2)
     run("predict", "table", "new.csv", "--out=answers.csv")

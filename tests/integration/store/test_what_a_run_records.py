@@ -127,6 +127,14 @@ def test_the_best_model_outlives_a_divergence():
     assert json.loads(command("evaluate", "run", "--best")[1])["val_loss"] == pytest.approx(best, rel=1e-3)
 
 
+def test_a_warning_that_is_no_longer_true_is_dropped():
+    x = 0.1 * arrays()["x_train"]
+    np.savez("skewed.npz", x_train=x, y_train=x[:, 0] > 0.05)
+    keys = {"dataset": "skewed.npz", "partition": "iid", "lr": 2, "out": "run"}
+    assert "for every test sample" in train(rounds=1, **keys).summary["warnings"][0]
+    assert train(rounds=40, **keys).summary["warnings"] == []
+
+
 def test_clients_that_train_alone_keep_their_models_and_have_their_numbers_checked():
     x = arrays()["x_train"]
     np.savez("line.npz", x_train=30 * x, y_train=x @ [1, -2, 3.5])
