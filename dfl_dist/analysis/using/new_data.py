@@ -84,7 +84,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 def _is_table(path: Path, form: InputForm) -> bool:
     """As in training, a file of an unknown type is read as CSV."""
-    return is_table(path) or bool(form.encoding and path.is_file() and not holds_arrays(path))
+    return is_table(path) or bool(form.encoding and not holds_arrays(path))
 
 
 def _encoding(form: InputForm) -> dict[str, Any]:

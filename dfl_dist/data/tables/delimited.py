@@ -24,7 +24,13 @@ def read_delimited(data: bytes, request: Request) -> Sheet:
     """`data` are UTF-8. Every cell is read as text, so that a name such as 007 or NA stays as it was typed."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST))
     layout, saved = request.layout, data
-    separator = layout.get("separator") or max(_SEPARATORS, key=lambda mark: _fit(data, mark, request.wanted))
+    separator = layout.get("separator")
+    if not separator or not (layout.get("header_row") == 0 or _fit(data, separator, request.wanted)[0]):
+        marks = (separator or "") + _SEPARATORS
+        found = max(marks, key=lambda mark: _fit(data, mark, request.wanted)[: 1 if separator else None])
+        if separator and found != separator:  # a schema that sites share was written for another site's file
+            layout = {key: value for key, value in layout.items() if key not in ("decimal", "quote")}
+        separator = found
     if separator == "\t" and "quote" not in layout and _stray_quote(data, separator):
         layout = layout | {"quote": ""}  # a TSV of sentences quotes no cell
     quote = layout.get("quote", '"')

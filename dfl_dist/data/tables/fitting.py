@@ -8,8 +8,6 @@ the columns that no key names. `declared` is the checksum of the user's schema. 
 
 import copy
 import logging
-from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,17 +25,9 @@ from dfl_dist.data.tables.grouping import Grouping
 from dfl_dist.data.tables.inputs import encode_column, input_specs, stack_inputs
 from dfl_dist.data.tables.leaks import revealing
 from dfl_dist.data.tables.roles import find_roles, headings, read_clients, read_splits
-from dfl_dist.data.tables.schema import (
-    INPUTS,
-    Layout,
-    Schema,
-    column_line,
-    load_schema,
-    schema_checksum,
-    settle,
-)
+from dfl_dist.data.tables.schema import INPUTS, Schema, column_line, load_schema, schema_checksum, settle
 from dfl_dist.data.tables.sheet import heading_key
-from dfl_dist.data.tables.table import open_table
+from dfl_dist.data.tables.table import merged_layouts, open_table
 from dfl_dist.data.tables.targets import infer_classes, infer_task, read_targets
 from dfl_dist.data.tables.words import Words, word_key
 from dfl_dist.data.text.samples import fit_text, has_text, text_samples
@@ -98,15 +88,7 @@ class _Fitting:
     def _begin(self, schema: Schema) -> Schema:
         """The user's schema, with how the files were read and with the types that the keys give."""
         roles, specs = self.roles, copy.deepcopy(self.roles.declared)
-        layouts: dict[str, list[Layout]] = {}  # by name, which the files of several sites may share
-        for name, layout in sorted(
-            chain(*map(dict.items, self.gather(self.table.layouts()))), key=itemgetter(0)
-        ):
-            layouts.setdefault(name, []).append(layout)
-        shared = _common(list(chain(*layouts.values())))
-        files = {
-            name: {k: v for k, v in _common(own).items() if k not in shared} for name, own in layouts.items()
-        }
+        shared, files = merged_layouts(self.gather(self.table.layouts()))
         unused = [*roles.dropped, *(roles.others if roles.text else ())]
         self._unused = [name for name in (*unused, *roles.others) if specs[name].get("type") == "id"]
         self._unused += [name for name in unused if "type" not in specs[name]]
@@ -117,7 +99,7 @@ class _Fitting:
         specs |= {roles.group: {"type": "id"}} if roles.group else {}
         return schema | {
             "file": shared,
-            "files": schema["files"] | {name: own for name, own in files.items() if own},
+            "files": schema["files"] | files,
             "columns": specs,
             "targets": roles.targets,
             "client_column": roles.client,
@@ -283,10 +265,6 @@ class _Fitting:
     def _samples(self, x: Any, y: np.ndarray, rows: np.ndarray) -> Samples:
         clients, groups = (None if ids is None else ids[rows] for ids in (self.clients, self.groups))
         return Samples(x, torch.from_numpy(y), clients, groups)
-
-
-def _common(layouts: list[Layout]) -> Layout:
-    return {key: value for key, value in layouts[0].items() if all(own.get(key) == value for own in layouts)}
 
 
 def _named(encoding: Schema) -> list[str]:

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dfl_dist.data.tables.column import Column
-from dfl_dist.data.tables.ids import Sample, count_repeats, is_id, is_shared_by_clients, likeness
+from dfl_dist.data.tables.ids import (
+    Sample,
+    count_repeats,
+    has_small_groups,
+    is_id,
+    is_shared_by_clients,
+    likeness,
+)
 from dfl_dist.data.tables.inference import Counts, Gather, add_up, leave_out
 from dfl_dist.data.tables.leaks import crossing, find_copies, groups_of, has_equal_rows, joined
 from dfl_dist.data.tables.schema import INPUTS, Spec, column_line, settle
@@ -30,8 +37,7 @@ class Grouping:
         return used if self.long_texts is None else [*used, self.long_texts, self.long_texts]
 
     def sample(self) -> Sample:
-        codes = {name for name in self.values if self.specs[name]["type"] in ("category", "text")}
-        return Sample.of(self.values, codes, self.clients, self._compared())
+        return Sample(self.values, self.specs, self.clients, self._compared())
 
     def find_ids(self, columns: dict[str, Column | None], readings: Counts, gather: Gather) -> list[str]:
         """Gives the ids among these columns their type, and returns those that were inputs.
@@ -57,16 +63,16 @@ class Grouping:
                 self.specs[name]["type"] = "id"
         inputs = {name for name in counts if name in self.values and name not in ids}
         tests = len(counts) * len(sample.names)
-        scores = {name: likeness(name, counts[name], sample.names, tests, name in inputs) for name in counts}
+        scores = {name: likeness(name, counts[name], sample, tests, name in inputs) for name in counts}
         repeated = sorted(
             (name for name in scores if scores[name]), key=lambda name: (name in inputs, -scores[name])
         )
         if repeated and not self.group:
-            if (name := repeated[0]) in inputs:
+            if (name := repeated[0]) in inputs or not has_small_groups(counts[name]):
                 raise InputError(
                     f"the rows that share a value of {name} are alike, as a patient's visits are, so a model would "
                     f"be tested on what it has memorised. Keep them together with --group_column={name}. Or is it "
-                    f"an input like any other? {settle(column_line(name, type=self.specs[name]['type']))}"
+                    f"no id? {settle(column_line(name, type=self.specs[name]['type']))}"
                 )
             self.group = columns[name]
             self.specs[name]["type"] = "id"

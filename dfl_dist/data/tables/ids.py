@@ -6,40 +6,43 @@ Values are compared within each client, so that the counts of several sites add 
 import math
 import re
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
 from dfl_dist.data.tables.inference import FEW, MAX_CATEGORIES
 from dfl_dist.data.tables.leaks import row_hashes
+from dfl_dist.data.tables.schema import Schema
 
 _ROWS, _WITNESSES = 10_000, 16  # of each client that are looked at, and the columns that show likeness
 _ENOUGH = 20  # distinct values, and rows
 _ID_HEADING = re.compile(r"(?i:(^|[\W_])(id|index|idx|mrn)$|^id[\W_])|[a-z]I[dD]$")
 
 
-class Sample(NamedTuple):
-    """The first rows of each client, client by client, with the values by which rows are alike."""
+class Sample:
+    """The first rows of each client, client by client, with the values by which rows are alike.
 
-    rows: np.ndarray
-    client: np.ndarray
-    copy: np.ndarray  # equal for rows that are copies of each other
-    names: list[str]  # of the witnesses; the target is the first
-    witnesses: np.ndarray  # rows × witnesses
-    is_wide: bool  # among thousands of counts, such as genes', none is tried as a patient's id
-    is_code: np.ndarray  # for each witness, whether its values are only equal or not
+    The first of `values` is the target, and `compared` are those in which copies of a row are equal.
+    """
 
-    @classmethod
-    def of(
-        cls, values: dict[str, np.ndarray], codes: set[str], clients: np.ndarray, columns: list[np.ndarray]
-    ) -> "Sample":
+    def __init__(
+        self, values: dict[str, np.ndarray], specs: Schema, clients: np.ndarray, compared: list[np.ndarray]
+    ) -> None:
         order = np.argsort(clients, kind="stable")
-        rows = order[np.arange(len(order)) - np.searchsorted(clients[order], clients[order]) < _ROWS]
-        first, *others = values
-        names = [first, *others[:: len(others) // _WITNESSES + 1]]
-        witnesses = np.column_stack([values[name][rows] for name in names])
-        copies, is_code = row_hashes([x[rows] for x in columns]), np.isin(names, list(codes))
-        return cls(rows, clients[rows], copies, names, witnesses, len(values) > 1000, is_code)
+        self.rows = rows = order[
+            np.arange(len(order)) - np.searchsorted(clients[order], clients[order]) < _ROWS
+        ]
+        self.client, self.copy = clients[rows], row_hashes([x[rows] for x in compared])
+        target, *others = values
+        self.names = [target, *others[:: len(others) // _WITNESSES + 1]]
+        self.witnesses = np.column_stack([values[name][rows] for name in self.names])
+        types = np.array([specs[name]["type"] for name in self.names])
+        self.is_code, self.has_text = np.isin(types, ("category", "text")), "text" in types
+        self.least = max(
+            _ENOUGH, len(specs[target].get("values", ()))
+        )  # fewer values may only name the classes
+        self.is_wide = (
+            len(values) > 1000
+        )  # then no number, such as a gene's count, is tried as a patient's id
 
     def closer(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each witness, how often a row a is nearer to its b than to its c, and how often farther."""
@@ -71,7 +74,7 @@ def count_repeats(name: str, keys: np.ndarray, is_number: bool, sample: Sample) 
         counts["steps"] = int(np.count_nonzero(~new_client))
         counts["falls"] = int(np.count_nonzero((np.diff(keys[known]) < 0) & ~new_client))
         counts["short"] = int(np.count_nonzero(values < 1e9))
-    if len(starts) < len(order) and len(starts) > _ENOUGH and len(np.unique(values[starts])) > _ENOUGH:
+    if len(starts) < len(order) and len(starts) > _ENOUGH and len(np.unique(values[starts])) > sample.least:
         counts["many"] = 1
     if counts.get("many") and not (is_number and sample.is_wide):
         # A value's first row is set against its last, the next value's last, and that of a value far away.
@@ -110,23 +113,29 @@ def is_id(name: str, counts: Counter[str]) -> bool:
     return bool(counts["repeats by chance"] >= 10 or is_counter or is_long or _ID_HEADING.search(name))
 
 
-def likeness(name: str, counts: Counter[str], witnesses: list[str], tests: int, is_input: bool) -> int:
+def likeness(name: str, counts: Counter[str], sample: Sample, tests: int, is_input: bool) -> int:
     """Above 0 if the rows that share a value are alike beyond chance, as a patient's visits are.
 
-    An age also makes rows alike, but then those of the next age are alike too.
+    An age also makes rows alike, but then those of the next age are alike too. A column that is no input does no
+    harm by the target alone, as a model needs inputs to know the rows by.
     """
     if not counts["many"]:
         return 0
     leads = []
-    for witness in witnesses:
+    for witness in sample.names:
         wins, losses = counts.get(f"wins {witness}", 0), counts.get(f"losses {witness}", 0)
         is_clear = wins >= (3 if is_input else 1.5) * losses and _beyond_chance(wins, losses, tests)
         leads.append(wins - losses if is_clear and 2 * counts[f"smooth {witness}"] < wins - losses else 0)
-    is_rare = counts["rows"] <= _ENOUGH * counts["distinct"]
-    if is_rare and _ID_HEADING.search(name):
+    alike = np.count_nonzero(leads[1:])
+    if has_small_groups(counts) and not is_input and (alike or (leads[0] and sample.has_text)):
+        return sum(leads)
+    if has_small_groups(counts) and _ID_HEADING.search(name):
         return 1 + sum(leads)
-    is_broad = leads[0] or 3 * np.count_nonzero(leads) > len(leads)
-    return sum(leads) if is_broad or (is_rare and not is_input) else 0
+    return sum(leads) if 3 * alike > len(leads) or (is_input and leads[0]) else 0
+
+
+def has_small_groups(counts: Counter[str]) -> bool:
+    return counts["rows"] <= _ENOUGH * counts["distinct"]
 
 
 def _beyond_chance(wins: int, losses: int, tests: int) -> bool:

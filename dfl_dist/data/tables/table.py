@@ -23,7 +23,7 @@ from dfl_dist.data.tables.folders import (
     suffix_of,
 )
 from dfl_dist.data.tables.formats import frame_sheet, read_sheet
-from dfl_dist.data.tables.schema import Schema, file_line, layout_of, settle
+from dfl_dist.data.tables.schema import Layout, Schema, file_line, layout_of, settle
 from dfl_dist.data.tables.sheet import Request, Sheet, heading_key, holds_wanted
 from dfl_dist.errors import InputError, did_you_mean, some
 
@@ -72,7 +72,7 @@ class Table:
             parts.append(Part(source.name, sheet, found[0]))
         return Column(name, parts, (spec or {}).get("missing", []))
 
-    def layouts(self) -> dict[str, dict[str, Any]]:
+    def layouts(self) -> dict[str, Layout]:
         """How each file was read."""
         return {
             source.name or source.path.name: s.layout
@@ -81,6 +81,21 @@ class Table:
 
     def by_file(self, values: Sequence[Any]) -> np.ndarray:
         return np.repeat(values, self.sizes)
+
+
+def merged_layouts(sites: list[dict[str, Layout]]) -> tuple[Layout, dict[str, Layout]]:
+    """What all files share, and what else holds for single ones. The files of several sites may have one name."""
+
+    def common(layouts: list[Layout]) -> Layout:
+        return {
+            key: value for key, value in layouts[0].items() if all(own.get(key) == value for own in layouts)
+        }
+
+    shared, files = common([layout for site in sites for layout in site.values()]), {}
+    for name in sorted({name for site in sites for name in site}):
+        own = common([site[name] for site in sites if name in site])
+        files[name] = {key: value for key, value in own.items() if key not in shared}
+    return shared, {name: own for name, own in files.items() if own}
 
 
 def by_heading(names: list[str]) -> dict[str, list[str]]:
@@ -177,9 +192,7 @@ def _read(file: Path, schema: Schema, request: Request) -> Sheet:
             )
             headings = set(map(heading_key, tried.columns))
             sheet = tried if headings.issuperset(map(heading_key, request.wanted)) else None
-        kept: dict[str, Any] = {
-            key: layout[key] for key in ("encoding", "missing", "percent") if key in layout
-        }
+        kept: Layout = {key: layout[key] for key in ("encoding", "missing", "percent") if key in layout}
         sheet = sheet or read_sheet(file, replace(request, layout=kept))
     if "decimal" in layout and sheet.layout.get("separator") == layout.get("separator"):
         sheet.layout.setdefault("decimal", layout["decimal"])

@@ -3,8 +3,10 @@
 import bz2
 import csv
 import gzip
+import io
 import json
 import lzma
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +64,12 @@ def as_json_lines(rows):
     return "".join(json.dumps(dict(zip(ROWS[0], row, strict=True))) + "\n" for row in rows)
 
 
+def zipped(name, content):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        archive.writestr(name, content)
+    return stream.getvalue()
+
+
 SHEET = [ROWS[0], *typed(ROWS[1:])]
 COLUMNS = dict(zip(ROWS[0], zip(*SHEET[1:], strict=True), strict=True))
 GERMAN = joined(ROWS, ";").replace(".5", ",5").replace("1202", "1.202")
@@ -93,6 +101,8 @@ TWINS = {
     "r.txt": quoted([ROWS[0], *([n, *row] for n, row in enumerate(ROWS[1:], 1))], " ", quoting=csv.QUOTE_ALL),
     "a.csv.gz": gzip.compress(CLEAN.encode()),
     "a.tsv.bz2": bz2.compress(joined(ROWS, "\t").encode()),
+    "a.csv.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "a.zip": zipped("rows.csv", CLEAN),
     "a.jsonl.xz": lzma.compress(as_json_lines(ROWS[1:]).encode()),
     "a.parquet": as_parquet(COLUMNS | {"pain": pa.array(COLUMNS["pain"]).dictionary_encode()}),
     "a.json": json.dumps([dict(zip(ROWS[0], row, strict=True)) for row in typed(ROWS[1:])], indent=2),

@@ -41,7 +41,7 @@ def test_a_repeated_id_is_known_by_its_values(load, name):
     )
     assert are_apart(grouped) and grouped.train.x.shape[1] == 4 and dropped.fingerprint == grouped.fingerprint
     assert len(np.unique(grouped.train.group)) == len(patients_in(grouped, grouped.train))
-    assert not are_apart(load.settled(rows, "an input like any other", target_column="y"))
+    assert not are_apart(load.settled(rows, "Or is it no id", target_column="y"))
 
 
 def test_a_patient_whom_the_files_split_or_clients_tear_apart_is_refused(load):
@@ -57,6 +57,14 @@ def test_a_patient_whom_the_files_split_or_clients_tear_apart_is_refused(load):
         **keys,
     )
     assert are_apart(own_numbers) and len(np.unique(own_numbers.train.group)) > 40
+
+
+def test_a_dropped_column_that_only_tells_the_target_is_no_id(load):
+    rng, code = np.random.default_rng(0), np.arange(600) % 60
+    rows = table(x=rng.normal(size=600), code=code * 7 % 60, y=rng.integers(2, size=60)[code])
+    assert load(rows, target_column="y", drop_columns="code").train.group is None
+    named = table(x=code + rng.random(600), name=[f"kind {n * 7 % 60}" for n in code], y=code)
+    assert load(named, target_column="y", drop_columns="name").train.group is None
 
 
 def test_copies_stay_together_unless_chance_explains_them(load):

@@ -34,6 +34,8 @@ def test_a_written_schema_gives_the_same_data_and_is_written_again(load):
     written = schema_text(data.encoding)
     again = load(heart, schema=written, **HEART)
     assert (again.fingerprint, schema_text(again.encoding)) == (data.fingerprint, written)
+    other_site = load(heart.replace(",", ";").replace(".", ","), schema=written, **HEART)
+    assert other_site.fingerprint == data.fingerprint
     parsed = yaml.safe_load(written)
     assert parsed["file"]["separator"] == "," and parsed["columns"]["disease"]["values"] == ["no", "yes"]
     assert {"age: mean", "age: scale", "no: {1}: values"} <= set(taken_from_data(data.encoding))
