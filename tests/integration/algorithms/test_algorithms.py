@@ -130,7 +130,20 @@ def without_ties():
     return model
 
 
-@pytest.mark.parametrize(("name", "engine"), pairs(STEPS, (*ENGINES, "native")))
+def is_a_new_step(name, engine):
+    """Some algorithms differ from another only outside the local step, so one engine does for them."""
+    return engine == "batched" or name not in (
+        "dpsgd",
+        "dfedsam-mgs",
+        "fedsam",
+        "fedadam",
+        "fedyogi",
+        "local",
+        "oledfl",
+    )
+
+
+@pytest.mark.parametrize(("name", "engine"), pairs(STEPS, (*ENGINES, "native"), allowed=is_a_new_step))
 def test_each_step_on_each_engine(name, engine):
     check(name, "fp64", engine, build=without_ties if engine == "native" else dense)
 

@@ -42,17 +42,13 @@ def flamby_s_data():
     return {f"{name}_{part}": v[splits == part] for name, v in columns.items() for part in ("train", "test")}
 
 
-def logistic(outputs, labels):
-    return nn.functional.binary_cross_entropy_with_logits(outputs[:, 0], labels.float(), reduction="none")
-
-
 @pytest.mark.parametrize("seed", PUBLISHED)
 def test_each_site_is_within_one_sample_of_flamby(seed):
     data = flamby_s_data()
     assert (data["x_train"].shape, data["x_test"].shape) == ((486, 13), (254, 13))
     torch.manual_seed(seed)
     model = nn.Linear(13, 1)
-    config = dfl_dist.Config(**PROTOCOL, loss=logistic, seed=seed, device="cpu", eval_every=0)
+    config = dfl_dist.Config(**PROTOCOL, seed=seed, device="cpu", eval_every=0)
     trained = dfl_dist.train(config, model=model, dataset=data).model
     right = (trained(torch.from_numpy(data["x_test"]))[:, 0] > 0).numpy() == data["y_test"]
     for site, accuracy in zip(SITES, PUBLISHED[seed], strict=True):

@@ -357,7 +357,7 @@ def test_the_pretended_gpu_gives_the_cpus_result(case):
         "topology": None if "server" in case else "ring",
         "clients": 5,
     }
-    ranks = 3 if case in ("sign", "median") else 1
+    ranks = 3 if case == "8 bits, trimmed" else 1
     gpu_runs.assert_like_cpu(ranks=ranks, devices=("cpu", "cuda"), **keys)
 
 

@@ -143,11 +143,13 @@ def test_nccl_starts_after_the_warning_and_with_a_patient_watchdog(monkeypatch, 
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="first"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(joining, "_meet", lambda _, hello: (None, 0, [hello, hello | {"gpu": "second"}]))
+    monkeypatch.setattr(
+        joining, "_meet", lambda timeout, hello, confined: (None, 0, [hello, hello | {"gpu": "second"}])
+    )
     monkeypatch.setattr(joining.dist, "get_backend_config", lambda: "cuda:nccl")
     monkeypatch.setattr(
         joining.dist, "init_process_group", lambda backend, **given: started.update(given, said=caplog.text)
     )
-    world = joining._initialise(torch.device("cuda", 0), 100, None)
+    world = joining._initialise(torch.device("cuda", 0), 100, None, False)
     assert "--gpu-bind=none" in started["said"]
     assert started["timeout"] == timedelta(seconds=160) and world._nccl_timeout == 100
