@@ -40,6 +40,7 @@ class Record:
             "status": "running",
             "message": None,
             "warnings": list(plan.data.dataset.warnings),
+            "warnings_of_evaluation": [],
             "round": 0,
             "metrics": {},
             "task": plan.model.task.name,
