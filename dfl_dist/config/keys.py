@@ -192,7 +192,7 @@ class Keys(BaseModel):
     loss: str = _training(
         "cross-entropy",
         "cross-entropy (squared error for a regression), balanced (weighted by class), "
-        "or module:function giving one loss for each sample",
+        "or module:function giving a batch's or each sample's loss",
     )
     model: str = _training(
         "mlp",

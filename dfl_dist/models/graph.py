@@ -162,9 +162,7 @@ class Tracer(ModelWatcher):
         self._arguments = {n: self._graph.placeholder(n) for n in ("inputs", "tensors", "size", "device")}
         self._unbatchable: str | None = None
         self._draws_random = self._is_squeezed = False
-        self._stacked: set[fx.Node] = (
-            set()
-        )  # attention's queries, keys and values, with the samples on axis 1
+        self._stacked = set[fx.Node]()  # attention's queries, keys and values, with the samples on axis 1
         for place, tensor in enumerate(inputs):
             self._note(tensor, self._item(self._arguments["inputs"], place), of_samples=True)
 
@@ -201,10 +199,8 @@ class Tracer(ModelWatcher):
     def _record(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         values: list[Any] = []
         map_aggregate((args, kwargs), values.append)
-        nodes, of_samples = (
-            map_aggregate((args, kwargs), self._node),
-            list(filter(self._is_of_samples, values)),
-        )
+        nodes = map_aggregate((args, kwargs), self._node)
+        of_samples = list(filter(self._is_of_samples, values))
         result = self._run(function, name, args, kwargs)
         draws = operations.draws_random(name, args, kwargs)
         if name in operations.CASTS | operations.DROPOUTS and result is args[0] and not draws:

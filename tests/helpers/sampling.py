@@ -8,10 +8,6 @@ import numpy as np
 FULL = os.environ.get("DFL_DIST_FULL_MATRIX") == "1"
 
 
-def one_in(step, cases, first=0):
-    return list(cases) if FULL else list(cases)[first::step]
-
-
 def pairs(*dimensions, allowed=lambda *case: True):
     """Few cases, each with a value from every dimension, among which every pair of values meets that can."""
     dimensions = [list(values) for values in dimensions]

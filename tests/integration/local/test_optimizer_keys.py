@@ -78,7 +78,8 @@ class OwnsTheKeys(dfl_dist.Algorithm):
 
 def test_a_users_keys_of_these_names_set_nothing_else(caplog):
     own = {"optimizer": "adam", "betas": 7, "lr_schedule": "cosine", "warmup_rounds": 99}
-    own |= {"keep_optimizer_state": True, "algorithm": f"{__name__}:OwnsTheKeys"}
+    own = {f"algorithm.{name}": value for name, value in (own | {"keep_optimizer_state": True}).items()}
+    own["algorithm"] = f"{__name__}:OwnsTheKeys"
     assert_same_run(run(RING | own | {"momentum": 0.5}), run(RING | {"momentum": 0.5}))
     assert "no effect" not in caplog.text
 

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 import torch
-from comparison import assert_same_run, convolutional, run
-from sampling import one_in
+from comparison import assert_same_run, convolutional, pictures, run, seeded
+from torch import nn
 
 import dfl_dist
 from dfl_dist.config.keys import BUILT_IN
@@ -31,13 +31,18 @@ def by_default(monkeypatch):
     torch.set_num_threads(4)
 
 
-@pytest.mark.parametrize("algorithm", one_in(4, BUILT_IN["algorithm"], 1))
+def rectified():
+    return nn.Sequential(nn.Flatten(), nn.Linear(60, 8), nn.ReLU(), nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize("algorithm", BUILT_IN["algorithm"])
 def test_native_gives_the_same_bits_on_any_number_of_threads(algorithm):
     results = []
     for count in (1, 3):
         torch.set_num_threads(count)
         keys = {"algorithm": algorithm, "engine": "native", "rounds": 2, "local_epochs": 1, "eval_every": 1}
-        results.append(dfl_dist.train(dfl_dist.Config(**keys, out=f"on-{count}")))
+        config = dfl_dist.Config(**keys, partition="natural", batch_size=4, out=f"on-{count}")
+        results.append(dfl_dist.train(config, model=seeded(rectified), dataset=pictures()))
         assert results[-1].summary["hardware"]["threads"] == count
     one, three = results
     torch.testing.assert_close(one.model.state_dict(), three.model.state_dict(), rtol=0, atol=0)
