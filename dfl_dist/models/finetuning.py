@@ -47,7 +47,9 @@ def apply_finetune(
                 "finetune: the model has peft's adapters already. With finetune=all, those train."
             )
         layers = [name for name in adapted if name in uses.calls]  # another model is refused later
-        layers = layers or choose_layers(model, uses.only_called() - {"", *_layers(of_head)})
+        layers = layers or choose_layers(
+            model, uses.calls.keys() - {"", *_layers(of_head)}, uses.read_again()
+        )
         in_full = _trained_beside_adapters(model, of_head)
         add_adapters(model, layers, lora_rank, trains_a=choices[0] == "lora")
         for weight in in_full:
@@ -181,10 +183,10 @@ class _Uses(ModelWatcher):
             self._seen += [self._names[id(v)] for v in tree_leaves((args, kwargs)) if id(v) in self._names]
         return result
 
-    def only_called(self) -> set[str]:
-        """The layers that are called, and whose weight serves nothing else, such as a tied decoder."""
+    def read_again(self) -> set[str]:
+        """The layers whose weight is used more often than they are called, as by a tied decoder."""
         uses = Counter(self._order)
-        return {name for name, count in self.calls.items() if uses[f"{name}.weight"] <= count}
+        return {name for name, count in self.calls.items() if uses[f"{name}.weight"] > count}
 
     def last_layer(self) -> list[str]:
         """The parameters of the last layer with a matrix, and any that the model uses after it."""

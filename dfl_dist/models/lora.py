@@ -33,7 +33,7 @@ def adapted_layers(tensors: Collection[str]) -> list[str]:
     return list(dict.fromkeys(name.partition(".lora_B.")[0] for name in tensors if ".lora_B." in name))
 
 
-def choose_layers(model: nn.Module, candidates: Collection[str]) -> list[str]:
+def choose_layers(model: nn.Module, candidates: Collection[str], read_again: Collection[str]) -> list[str]:
     """Of the layers that can take an adapter, those that peft picks for this architecture, or else all."""
     usual = _import_peft().utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     from transformers.pytorch_utils import Conv1D
@@ -49,7 +49,7 @@ def choose_layers(model: nn.Module, candidates: Collection[str]) -> list[str]:
     layers = [
         name
         for name, part in parts.items()
-        if _is_plain(part) and id(part.weight) not in shared and not _is_fused(model, name)
+        if _is_plain(part) and not (id(part.weight) in shared or name in read_again or _is_fused(model, name))
     ]
     if not layers:
         log.warning(

@@ -44,15 +44,15 @@ def with_bundles(arrays: _Arrays, settings: DataSettings) -> _Arrays:
         return arrays
     if TOKENS in inputs["train"].names and settings.task in ("auto", "next-token"):
         if is_pretrained(settings.model):
-            _refuse_pairs(inputs["train"], arrays.get("y_train"))
+            _refuse_pairs(inputs["train"].parts, arrays.get("y_train"))
         for part, x in inputs.items():
-            arrays |= _with_masked_labels(x, arrays.get(f"y_{part}"), part)
+            arrays |= _with_masked_labels(x.parts, arrays.get(f"y_{part}"), part)
     return _padded(arrays, list(inputs), settings.pad_token)
 
 
-def _refuse_pairs(x: Bundle, y: Any) -> None:
+def _refuse_pairs(x: _Arrays, y: Any) -> None:
     """Labels of 0 and 1 are a sample's own, and any others that do not match its tokens are a second text."""
-    if y is None or _lengths(y) in (None, _lengths(x.parts[TOKENS])):
+    if y is None or _lengths(y) in (None, _lengths(x[TOKENS])):
         return
     if any(row.dtype.kind in "iu" and len(row) > 1 and row.max() > 1 for row in map(np.asarray, y)):
         raise InputError(
@@ -61,9 +61,9 @@ def _refuse_pairs(x: Bundle, y: Any) -> None:
         )
 
 
-def _with_masked_labels(x: Bundle, y: Any, part: str) -> _Arrays:
+def _with_masked_labels(x: _Arrays, y: Any, part: str) -> _Arrays:
     """Turns the masks that say which tokens a language model learns into labels, which are LEFT_OUT elsewhere."""
-    masks, tokens = [name for name in _LOSS_MASKS if name in x.parts], x.parts[TOKENS]
+    masks, tokens = [name for name in _LOSS_MASKS if name in x], x[TOKENS]
     if not masks or (y is not None and _lengths(y) != _lengths(tokens)):
         return {}
     labels = list(map(np.asarray, tokens if y is None else y))
@@ -74,13 +74,12 @@ def _with_masked_labels(x: Bundle, y: Any, part: str) -> _Arrays:
             f"with {masks[0]}, labels must repeat {TOKENS}, unshifted. Leave out one of the two."
         )
     for name in masks:
-        if _lengths(x.parts[name]) != _lengths(tokens):
+        if _lengths(x[name]) != _lengths(tokens):
             raise InputError(f"{name} in x_{part} must have a 0 or a 1 for each of a sample's {TOKENS}.")
         labels = [
-            np.where(mask, row.astype(np.int64), LEFT_OUT)
-            for mask, row in zip(x.parts[name], labels, strict=True)
+            np.where(mask, row.astype(np.int64), LEFT_OUT) for mask, row in zip(x[name], labels, strict=True)
         ]
-    rest = {name: column for name, column in x.parts.items() if name not in masks}
+    rest = {name: column for name, column in x.items() if name not in masks}
     return {f"x_{part}": Bundle(rest), f"y_{part}": labels}
 
 

@@ -27,7 +27,7 @@ def read_chat(cell: Any) -> Chat | None:
             cell = json.loads(cell) if quoted[1] == '"' else ast.literal_eval(cell.strip())
         except (ValueError, SyntaxError) as error:
             raise InputError(f"its messages cannot be read ({brief(error)}). Give them as JSON.") from None
-    chat = [
+    chat: list[Any] = [
         {_NAMES.get(key, key): value for key, value in message.items()}
         if isinstance(message, Mapping)
         else {}

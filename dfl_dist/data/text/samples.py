@@ -189,7 +189,8 @@ def _as_chat(parts: Any, role: str) -> Chat:
     """Some cells of a row as messages. Plain texts that follow each other make one message of this role."""
     chat: Chat = []
     texts: list[str] = []
-    for cell in [*parts, []]:
+    cells: list[Any] = [*parts, []]  # the empty list closes the last texts
+    for cell in cells:
         if (messages := read_chat(cell)) is None:
             texts.append(cell)
             continue
