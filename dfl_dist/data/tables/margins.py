@@ -73,16 +73,20 @@ class Margins:
         return place if self._is_unique(place, text) else None
 
     def _has_odd_label(self, row: int) -> bool:
-        """Whether the label stands among numbers or categories, where it is no id."""
+        """Whether the label stands among numbers, categories or numbered ids, or beside gaps."""
         if (place := self._label(row)) is None:
             return False
-        return place in self._numeric or 1.3 * len(set(self._by_column[place])) < len(self._by_column[place])
+        column = self._by_column[place]
+        numbered = {text for text in column if re.search(r"\d", text)}
+        is_unnumbered = self.texts[row][place] not in numbered and 2 * len(numbered) > len(column)
+        is_sparse = any(not cell and n not in self._numeric for n, cell in enumerate(self.texts[row]))
+        return place in self._numeric or 1.3 * len(set(column)) < len(column) or is_unnumbered or is_sparse
 
     def _is_note(self, row: int, is_apart: bool, may_be_sparse: bool) -> bool:
         cells = [cell for cell in self.texts[row] if cell]
         is_prose = bool(re.search(r"[\s:：]|[^\0-\u2e7f]{4}", cells[0]))
         if 2 * len(cells) > len(self._columns):  # as in `Exported:,2024-12-31`
-            return is_apart and len(cells) == 2 < len(self._columns) and cells[0].endswith(":")
+            return is_apart and bool(re.search(r"[^\W\d]:( |$)", cells[0]))
         if self._label(row) in self._numeric:
             return is_apart or is_prose
         return is_apart and is_prose if may_be_sparse else is_apart or (is_prose and len(cells) == 1)
@@ -98,11 +102,13 @@ class Margins:
         sums = means = 0
         for column in columns:
             above, value = self._numbers(column)[first:row], self._numbers(column)[row]
-            if len(above := above[~np.isnan(above)]) >= (2 if is_labelled else 9):
+            if len(above := above[~np.isnan(above)]) >= (4 if is_labelled else 9):
                 is_sum = abs(value - above.sum()) <= 1e-3 * abs(value) + 1e-9
                 sums += bool(is_sum and value and value not in above)
                 means += bool(abs(value - above.mean()) < 0.02 * above.std())
-        return 2 * (sums + means) >= len(columns) and (sums > 0 or (is_labelled and means > 1))
+        return 2 * (sums + means) >= len(columns) and (
+            sums > 0 or (is_labelled and means == len(columns) > 1)
+        )
 
     def _is_large(self, row: int, column: int) -> bool:
         """Whether a number is beyond those near it, which spares most tables a reading of whole columns."""

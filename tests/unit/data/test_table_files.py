@@ -179,6 +179,16 @@ def test_totals_are_known_by_their_values(load, label):
     assert len(outlier.train.y) + len(outlier.test.y) == 41
 
 
+def test_statistics_below_ids_are_no_patients(load):
+    age, bmi = np.random.default_rng(0).normal([[50], [26]], [[15], [4]], (2, 60)).round(1)
+    rows = rows_of(id=[f"P{n}" for n in range(60)], age=age, bmi=bmi, y=[0, 1] * 30)
+    footer = [["Moyenne", age.mean().round(1), bmi.mean().round(2), 0.5], ["Écart type", 15, 4, 0.5]]
+    clean, longer = (load(joined(each), target_column="y") for each in (rows, rows + footer))
+    assert longer.fingerprint == clean.fingerprint
+    typical = load(joined([*rows, ["P60", *footer[0][1:3], 1]]), target_column="y")
+    assert len(typical.train.y) + len(typical.test.y) == 61
+
+
 def test_a_tsv_of_sentences_keeps_its_quotes(load):
     lines = ['"a speech begins', "and goes on", 'until it ends"', '"so" he said', "bye"]
     data = load(
