@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.peers.models import ODD_CHANNELS
+from benchmarks.peers.models import MODELS
 from dfl_dist import Config
 from dfl_dist.config.settings import select
 from dfl_dist.data.sources.loading import DataSettings, load_dataset
@@ -56,7 +56,7 @@ def parser(
     options.add_argument("--rounds", type=int, default=rounds, help="rounds of each run")
     options.add_argument("--repeats", type=int, default=repeats, help="runs of each contender")
     if job:
-        options.add_argument("--model", choices=["mlp", "cnn", "lenet", "odd"], default="mlp")
+        options.add_argument("--model", choices=list(MODELS), default="mlp")
         options.add_argument("--dataset", default="fashion-mnist", help="of uint8 images in 10 classes")
         options.add_argument("--clients", type=int, default=100, help=f"of {_SAMPLES_A_CLIENT} images each")
     return options
@@ -144,12 +144,12 @@ def compare(contenders: Mapping[str, Contender], repeats: int) -> None:
             print(f"run {repeat + 1} of {repeats}: {name}", file=sys.stderr)
             with tempfile.TemporaryDirectory() as scratch:
                 timings[name].append(contender(Path(scratch)))
-    print(
-        "| | Round, s | Quartiles | Relative | Round 1, s | Compiling, s | Start-up and end, s | Accuracy |"
-    )
-    print("|---" * 8 + "|")
-    first = None
-    for name, runs in timings.items():
+    speed = "Round, s | Quartiles | Relative | In each run"
+    print(f"| | {speed} | Round 1, s | Compiling, s | Start-up and end, s | Accuracy |")
+    print("|---" * 9 + "|")
+    first, medians = None, [[statistics.median(run.seconds[1:]) for run in runs] for runs in timings.values()]
+    for (name, runs), own in zip(timings.items(), medians, strict=True):
+        ratios = np.divide(own, medians[0])
         low, middle, high = np.percentile(
             [seconds for run in runs for seconds in run.seconds[1:]], [25, 50, 75]
         )
@@ -159,6 +159,7 @@ def compare(contenders: Mapping[str, Contender], repeats: int) -> None:
             f"{middle:.2f}",
             f"{low:.2f} to {high:.2f}",
             f"{middle / first:.2f}",
+            f"{ratios.min():.2f} to {ratios.max():.2f}",
             f"{statistics.median(run.seconds[0] for run in runs):.2f}",
             f"{statistics.median(run.compiling for run in runs):.1f}",
             f"{statistics.median(run.wall - sum(run.seconds) - run.compiling for run in runs):.1f}",
@@ -167,14 +168,18 @@ def compare(contenders: Mapping[str, Contender], repeats: int) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
-def job_keys(options: argparse.Namespace, folder: Path, **keys: Any) -> dict[str, Any]:
-    """One epoch a round on the CPU, on a random part of the data set that is saved in the folder."""
+def job_keys(
+    options: argparse.Namespace, folder: Path, tested: int | None = None, **keys: Any
+) -> dict[str, Any]:
+    """One epoch a round on the CPU, on a random part of the data set that is saved in the folder.
+
+    Only the first `tested` test images are kept.
+    """
     data = load_dataset(select(Config(dataset=options.dataset, data_dir=options.data_dir), DataSettings))
     part = np.random.default_rng(0).permutation(len(data.train.y))[: options.clients * _SAMPLES_A_CLIENT]
     train = {"x_train": data.train.x[part], "y_train": data.train.y[part]}
-    np.savez(folder / "data.npz", **train, x_test=data.test.x, y_test=data.test.y)
-    model = ODD_CHANNELS if options.model == "odd" else options.model
-    place = {"dataset": str(folder / "data.npz"), "model": model, "device": "cpu"}
+    np.savez(folder / "data.npz", **train, x_test=data.test.x[:tested], y_test=data.test.y[:tested])
+    place = {"dataset": str(folder / "data.npz"), "model": MODELS[options.model], "device": "cpu"}
     return {**place, "rounds": options.rounds, "clients": options.clients, "local_epochs": 1, **keys}
 
 

@@ -23,14 +23,14 @@ _RULE_CASES = [
 
 
 def _round_seconds(engine: str, case: tuple[int, int, int, int, bool], rounds: int) -> tuple[float, str]:
-    """The CPU time of the quickest round, and the engine that took it. LayerNorm keeps `fused` and `native` out."""
+    """The CPU time of the quickest round, and the engine that took it. RMSNorm keeps `fused` and `native` out."""
     (inputs, hidden, batch, clients, is_skewed), rng = case, np.random.default_rng(0)
     sizes = (
         1 + (batch * 2.5 * rng.lognormal(size=clients)).astype(int) if is_skewed else [4 * batch] * clients
     )
     x, y = rng.normal(size=(sum(sizes), inputs)).astype(np.float32), np.arange(sum(sizes)) % 10
     data = {"x_train": x, "y_train": y, "client_train": np.repeat(range(clients), sizes)}
-    layers = nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()
+    layers = nn.Linear(inputs, hidden), nn.RMSNorm(hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()
     keys = {"algorithm": "dfedsam", "topology": "ring", "partition": "natural", "lr": 0.01, "local_epochs": 2}
     keys |= {
         "batch_size": batch,

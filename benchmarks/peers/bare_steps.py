@@ -20,11 +20,12 @@ def main(folder: str, result: str, *tuning: str) -> None:
         for batch in zip(x.split(keys["batch_size"]), y.split(keys["batch_size"]), strict=True)
     ]
     sgd = torch.optim.SGD(model.parameters(), keys["lr"], fused="fused" in tuning)
+    forward = torch.compile(model, dynamic=False) if "compile" in tuning else model
     for _ in range(keys["rounds"]):
         start = time.perf_counter()
         for x, y in batches * keys["local_epochs"]:
             sgd.zero_grad()
-            functional.cross_entropy(model(x), y).backward()
+            functional.cross_entropy(forward(x), y).backward()
             sgd.step()
         seconds.append(time.perf_counter() - start)
     report(result, seconds, job.accuracy(model))

@@ -44,7 +44,10 @@ class PeerInputs:
     @torch.no_grad()
     def accuracy(self, model: nn.Module) -> float:
         x, y = self.test
+        was_training = model.training
+        model.eval()
         predicted = torch.cat([model(part).argmax(dim=1) for part in x.split(500)])
+        model.train(was_training)
         return (predicted == y).double().mean().item()
 
 

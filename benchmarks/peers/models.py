@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.peers import networks
+
 
 class OddChannels(nn.Module):
     """A user's own CNN, in which no size is a multiple of a vector's width."""
@@ -29,6 +31,10 @@ class OddChannels(nn.Module):
 
 
 ODD_CHANNELS = f"{__name__}:OddChannels"
+_OWN = ("resnet20_bn", "dropout_cnn", "tanh_cnn", "odd_resnet", "mobilenet_v2")
+# The value of the key `model`, by a benchmark's name for it.
+MODELS = {name: name for name in ("mlp", "cnn", "lenet", "resnet20", "vgg11", "resnet18")}
+MODELS |= {"odd": ODD_CHANNELS} | {name: f"{networks.__name__}:{name}" for name in _OWN}
 
 
 def plain_model(name: str, shape: tuple[int, ...]) -> nn.Module:
@@ -37,6 +43,8 @@ def plain_model(name: str, shape: tuple[int, ...]) -> nn.Module:
     layers: list[nn.Module] = []
     if name == ODD_CHANNELS:
         return OddChannels(shape, 10)
+    if build := getattr(networks, name.rpartition(":")[2], None):
+        return build(shape, 10)
     if name == "mlp":
         layers += [nn.Flatten(), nn.Linear(math.prod(shape), 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
         return nn.Sequential(*layers, nn.Linear(200, 10))
@@ -63,11 +71,11 @@ def plain_model(name: str, shape: tuple[int, ...]) -> nn.Module:
 
 
 def tune_layout(model: nn.Module) -> None:
-    """Channels-last weights, and max pooling before ReLU, which is the same function with less work."""
+    """Channels-last weights, and max pooling before ReLU or tanh, which is the same function with less work."""
     if isinstance(model, OddChannels):
         model.pooling_first = True
-    else:
+    elif isinstance(model, nn.Sequential):
         for i in range(len(model) - 1):
-            if isinstance(model[i], nn.ReLU) and isinstance(model[i + 1], nn.MaxPool2d):
+            if isinstance(model[i], nn.ReLU | nn.Tanh) and isinstance(model[i + 1], nn.MaxPool2d):
                 model[i], model[i + 1] = model[i + 1], model[i]
     model.to(memory_format=torch.channels_last)

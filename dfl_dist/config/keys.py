@@ -42,7 +42,7 @@ BUILT_IN = {
     "algorithm": tuple(ALGORITHMS),
     "dataset": ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100"),
     "loss": ("cross-entropy", "balanced"),
-    "model": ("mlp", "cnn", "lenet", "vgg11", "resnet18", "linear", "transformer"),
+    "model": ("mlp", "cnn", "lenet", "vgg11", "resnet18", "resnet20", "linear", "transformer"),
     "compressor": ("none", "quantize", "topk", "sign"),
     "aggregator": ("mean", "median", "trimmed-mean", "clipped"),
     "attack": ("none", "sign-flip", "noise", "label-flip", "alie"),

@@ -12,7 +12,7 @@ from dfl_dist import __version__
 from dfl_dist.comm.gpus import ask_driver, listed_gpus
 from dfl_dist.comm.world import World
 from dfl_dist.doctor.findings import Finding
-from dfl_dist.local.chain import Unsuitable
+from dfl_dist.local.layers import Unsuitable
 from dfl_dist.local.native.compiler import compiler_command
 from dfl_dist.machine import memory_limits, usable_cpus
 

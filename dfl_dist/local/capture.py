@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dfl_dist.errors import RunError, brief
 from dfl_dist.local.arithmetic import tuning_convolutions
-from dfl_dist.local.chain import Malfunction, Unsuitable
+from dfl_dist.local.layers import Malfunction, Unsuitable
 from dfl_dist.local.step import Step
 from dfl_dist.local.work_space import WorkSpace
 from dfl_dist.randomness import generator_states

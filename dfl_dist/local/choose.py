@@ -17,8 +17,8 @@ from torch import Tensor
 from dfl_dist.comm.world import World
 from dfl_dist.errors import InputError, RunError, brief
 from dfl_dist.local.arithmetic import tuning_convolutions
-from dfl_dist.local.chain import Unsuitable
 from dfl_dist.local.engine import Engine, StepEngine, Workload
+from dfl_dist.local.layers import Unsuitable
 from dfl_dist.local.race import seconds_a_step
 from dfl_dist.local.registry import BATCHED_GROUP_BYTES, ENGINES
 from dfl_dist.local.work_space import TrainingCall
@@ -32,9 +32,9 @@ _CHECKED_CLIENTS = 3
 # A wrong engine is off by about 1. Rounding can flip a ReLU or a pooling choice, so the bound is not tight.
 _TOLERANCE = {"fp64": 1e-7, "fp32": 2e-2, "tf32": 0.2, "bf16": 0.3}
 WORTH_COMPILING_SECONDS = 5.0  # of a whole run
+_QUICKLY_COMPILED_CALLS = 25  # a model of more calls takes longer to compile, about in proportion
 WORTH_COMPILING_GPU_SECONDS = 600.0  # torch.compile takes about a minute, which a gain of a tenth then repays
 _WORTH_THREADS_SECONDS = 0.3  # of a round
-NATIVE_MODEL_BYTES = 2**24  # each thread holds a few copies of the model
 # `batched` saves only torch's overhead of each call, and has nearly twice eager's. By benchmarks.engines --rule:
 _BATCHED_WEIGHTS, _BATCHED_MULTIPLICATIONS, _BATCHED_CLIENTS = 2**17, 1e7, 3
 
@@ -154,10 +154,10 @@ class EngineChoice:
 
     def _require_gain(self, name: str) -> None:
         work, network = self._work, self._work.network
-        if name == "native" and self._length.seconds < WORTH_COMPILING_SECONDS:
-            raise Unsuitable("the run is too short to repay compiling")
-        if name == "native" and network.initial.nbytes > NATIVE_MODEL_BYTES:
-            raise Unsuitable(f"the model has more than {NATIVE_MODEL_BYTES // 2**20} MB")
+        if name == "native":
+            depth = 0 if isinstance(graphs := network.traits.graphs, str) else len(graphs[0].calls)
+            if self._length.seconds < WORTH_COMPILING_SECONDS * max(depth / _QUICKLY_COMPILED_CALLS, 1):
+                raise Unsuitable("the run is too short to repay compiling")
         if name == "batched" and not network.traits.unbatchable:
             counts = work.samples.counts
             multiplications = network.traits.multiplications * min(work.sampling.batch_size, counts.max())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dfl_dist.data.batches import Batch, DeviceSamples, InputScaler
 from dfl_dist.data.inputs import Bundle, Inputs, Source, ahead, example_of, with_first
-from dfl_dist.local.chain import Chain, Unsuitable, find_chain
+from dfl_dist.local.layers import Layers, Unsuitable, find_layers
 from dfl_dist.local.network import Network, to_channels_last
 from dfl_dist.local.schedule import Sampling, Schedule
 from dfl_dist.local.step import Step, StepSettings
@@ -74,14 +74,14 @@ class Workload:
             raise Unsuitable(reason)
         return self.graph(training)
 
-    def chain(self, training: bool = True) -> Chain:
-        """The model as a chain of layers. Raises Unsuitable."""
-        graph = self.separable_graph(training)
+    def layers(self, training: bool = True) -> Layers:
+        """The model as layers. Raises Unsuitable."""
+        graph = self.graph(training)
         if isinstance(example_of(self.samples.x), Bundle):
             raise Unsuitable("a sample has several inputs")
         if self.settings.precision == "bf16":
             raise Unsuitable("it has no bf16 form")
-        return find_chain(graph, self.network.weights)
+        return find_layers(graph, self.network.weights)
 
     def step(self, kind: type[Step] = Step, graph: Graph | None = None, nhwc: bool = False) -> Step:
         return kind(self.network, self.samples, self.inputs, self.settings, graph, nhwc)

@@ -6,6 +6,7 @@ batch size. So its norm comes from two small Gram matrices, SAM's shifted layer 
 a group can be small enough for its weights to stay in a core's own cache.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dfl_dist.data.batches import Batch, DeviceSamples, InputScaler
-from dfl_dist.local.chain import Chain, Unsuitable
+from dfl_dist.local.layers import Layers, Unsuitable
 from dfl_dist.local.network import Network
 from dfl_dist.local.step import TINY, Step, StepSettings
 from dfl_dist.local.work_space import WorkSpace
@@ -53,15 +54,17 @@ class Link:
     activation: _Activation | None = None
 
 
-def dense_layers(chain: Chain) -> list[Link]:
-    """Raises Unsuitable unless the chain is Linear layers, with at most one activation after each."""
+def dense_layers(model: Layers) -> list[Link]:
+    """Raises Unsuitable unless the model is a chain of Linear layers, with at most one activation after each."""
     links: list[Link] = []
-    for layer in chain.layers:
-        if layer.kind == "linear" and layer.weight and not chain.input_order:
+    for number, layer in enumerate(model.layers):
+        if layer.inputs != (number,) or layer.is_frozen:
+            raise Unsuitable("the model is no plain chain of layers that all train")
+        if layer.kind == "linear" and layer.weight and not model.input_order:
             links.append(Link(layer.weight, layer.bias))
         elif layer.kind in _ACTIVATIONS and links and not links[-1].activation:
             links[-1] = replace(links[-1], activation=_ACTIVATIONS[layer.kind])
-        else:
+        elif layer.kind != "reshape" or math.prod(layer.shape[1:]) > 1:
             raise Unsuitable(
                 f"the model's {layer.kind} is no part of a chain of Linear layers and activations"
             )

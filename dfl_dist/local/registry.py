@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 
 from dfl_dist.local.capture import RandomStep
-from dfl_dist.local.chain import Unsuitable
 from dfl_dist.local.compiled import CompiledEngine
 from dfl_dist.local.engine import Engine, StepEngine, Workload
+from dfl_dist.local.layers import Unsuitable
 from dfl_dist.local.low_rank import LowRankStep, dense_layers
 from dfl_dist.local.native.engine import NativeEngine
 from dfl_dist.local.replay import ReplayEngine
@@ -27,7 +27,8 @@ def _batched(work: Workload) -> Engine:
 
 
 def _fused(work: Workload) -> Engine:
-    step = LowRankStep(work.network, work.samples, work.inputs, work.settings, dense_layers(work.chain()))
+    work.separable_graph()
+    step = LowRankStep(work.network, work.samples, work.inputs, work.settings, dense_layers(work.layers()))
     return StepEngine("fused", work, step, work.slots(LOW_RANK_GROUP_BYTES))
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from dfl_dist.data.batches import Batch
 from dfl_dist.local.capture import capture
-from dfl_dist.local.chain import Unsuitable
 from dfl_dist.local.engine import StepEngine, Workload
+from dfl_dist.local.layers import Unsuitable
 from dfl_dist.local.step import Step
 from dfl_dist.local.work_space import TrainingCall, WorkSpace
 from dfl_dist.randomness import seeded

@@ -23,12 +23,15 @@ class ChannelsFirst(nn.Module):
 class Residual(nn.Module):
     """ResNet's basic block."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, groups: int = _GROUPS) -> None:
         super().__init__()
         self.body = nn.Sequential(
-            *_normed_conv(inputs, outputs, 3, stride), nn.ReLU(), *_normed_conv(outputs, outputs, 3)
+            *_normed_conv(inputs, outputs, 3, stride, groups=groups),
+            nn.ReLU(),
+            *_normed_conv(outputs, outputs, 3, groups=groups),
         )
-        self.shortcut = nn.Sequential(*_normed_conv(inputs, outputs, 1, stride) if stride > 1 else ())
+        shortcut = _normed_conv(inputs, outputs, 1, stride, groups=groups) if stride > 1 else []
+        self.shortcut = nn.Sequential(*shortcut)
         self.relu = nn.ReLU()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -96,15 +99,25 @@ def resnet18(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, num_classes))
 
 
+def resnet20(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    """The ResNet for CIFAR of He et al. 2016, with 1×1 convolutions on the shortcuts that change size."""
+    layers, (channels, _, _) = _image_input("resnet20", input_shape)
+    layers += [*_normed_conv(channels, 16, 3, groups=2), nn.ReLU()]
+    for inputs, outputs in ((16, 16), (16, 32), (32, 64)):
+        layers.append(Residual(inputs, outputs, stride=outputs // inputs, groups=2))
+        layers += [Residual(outputs, outputs, stride=1, groups=2) for _ in range(2)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes))
+
+
 NETWORKS: dict[str, Callable[[tuple[int, ...], int], nn.Module]] = {
-    network.__name__: network for network in (linear, mlp, cnn, lenet, vgg11, resnet18)
+    network.__name__: network for network in (linear, mlp, cnn, lenet, vgg11, resnet18, resnet20)
 } | {"transformer": Transformer}
 
 
 def _normed_conv(
-    inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = False
+    inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = False, groups: int = _GROUPS
 ) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=bias), nn.GroupNorm(_GROUPS, outputs)]
+    return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=bias), nn.GroupNorm(groups, outputs)]
 
 
 def _image_input(

@@ -16,14 +16,14 @@ from pathlib import Path
 from filelock import FileLock
 
 from dfl_dist.data.cache import cache_root
-from dfl_dist.local.chain import Unsuitable
+from dfl_dist.local.layers import Unsuitable
 
 log = logging.getLogger(__name__)
 
 HEADERS = Path(__file__).with_name("cpp")
 FLAGS = (
-    *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd", "-w"),
-    *("-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-pipe"),
+    *("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd"),
+    *("-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-pthread", "-pipe"),
 )
 _LOCK_SECONDS = 120  # a process that was stopped while it compiled must not hold the others up for ever
 

@@ -1,10 +1,10 @@
 """The structures that cross between Python and C++. Each mirrors the one of the same name in `cpp/`."""
 
-from ctypes import CFUNCTYPE, Structure, c_bool, c_double, c_int64, c_void_p
+from ctypes import CFUNCTYPE, Structure, c_bool, c_double, c_int64, c_void_p, sizeof
 
 OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw")  # in the order of `Settings::optimizer`
 
-Load = CFUNCTYPE(c_bool, c_int64)
+Callback = CFUNCTYPE(c_bool, c_int64, c_int64)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -24,7 +24,7 @@ class Settings(Structure):
     """The numbers of the local step."""
 
     _fields_ = [
-        *_fields(c_double, "lr rho clip_norm weight_decay momentum pull beta1 beta2 eps"),
+        *_fields(c_double, "rho clip_norm weight_decay momentum pull beta1 beta2 eps"),
         *_fields(c_int64, "adaptive optimizer"),
     ]
 
@@ -41,16 +41,38 @@ class OptimizerState(Structure):
     _fields_ = [*_fields(c_void_p, "first second first_share second_share"), ("steps", c_double)]
 
 
+class Shared(Structure):
+    """What is the same for all clients of a call."""
+
+    _fields_ = [*_fields(c_void_p, "class_weights frozen stop"), ("threads", c_int64)]
+
+
 class Client(Structure):
     """One client's weights and batches, and the loss that comes back."""
 
     _fields_ = [
         *_fields(c_void_p, "start result batches crops"),
         *_fields(c_int64, "steps width"),
-        *_fields(c_void_p, "class_weights stop"),
+        ("lr", c_double),
+        ("statistics", c_void_p),
         ("terms", Terms),
         ("kept", OptimizerState),
         ("loss", c_double),
-        ("load", Load),
+        ("load", Callback),
         ("window", c_int64),
+        ("draw", Callback),
+        ("masks", c_void_p),
     ]
+
+
+def layout_checks() -> list[str]:
+    """C++ that compiles only if each field has the same place, size and kind there as here."""
+    checks = []
+    for structure in (Samples, Settings, Terms, OptimizerState, Shared, Client):
+        name = structure.__name__
+        checks.append(f"sizeof({name}) == {sizeof(structure)}")
+        for field, kind, *_ in structure._fields_:
+            place = f"offsetof({name}, {field}) == {getattr(structure, field).offset}"
+            is_float = f"std::is_floating_point_v<decltype({name}::{field})> == {int(kind is c_double)}"
+            checks.append(f"{place} && sizeof({name}::{field}) == {sizeof(kind)} && {is_float}")
+    return [f"static_assert({check});" for check in checks]

@@ -1,115 +1,293 @@
-"""A chain of layers as the few lines of C++ that instantiate the templates in `cpp/` for its shapes."""
+"""A model's layers as the C++ that instantiates the templates in `cpp/` for its shapes, and calls them in order."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 
-from dfl_dist.local.chain import Chain, Layer, Unsuitable, Window
+from dfl_dist.local.layers import Layer, Layers, Shape, Unsuitable, as_image
 from dfl_dist.local.layout import Layout
+from dfl_dist.local.native.buffers import TENSOR, share_buffers
+from dfl_dist.local.native.interface import layout_checks
+from dfl_dist.local.native.stages import MONOTONE, NORMS, Stage, find_stages
 from dfl_dist.tasks.losses import Balanced, Loss, binary_cross_entropy, cross_entropy, squared_error
 
-_HEADERS = ("first_linear", "pooled_convolution", "group_norm", "training")
-_MOST_VALUES = 2**26  # in the model, or in a layer's outputs for one sample: padded, they must fit a C++ int
+_HEADERS = ("first_linear", "pooled_convolution", "winograd", "depthwise", "norm", "wiring", "training")
+_ACTIVATIONS = (*MONOTONE, "silu", "gelu", "gelu_tanh")
+_READ_THEIR_INPUT = ("linear", "conv", "depthwise", *NORMS)  # in the backward pass
+# In the model, and in a layer's outputs for one sample: padded, they must fit a C++ int.
+_MOST_WEIGHTS, _MOST_OUTPUTS = 2**28, 2**26
 
 
-@dataclass
-class _Stage:
-    """What becomes one layer in C++."""
+@dataclass(frozen=True)
+class Vectors:
+    """The three flat vectors that C++ reads a model's tensors from."""
 
-    layer: Layer
-    pooling: Layer | None = None  # max pooling that is folded into a convolution or a GroupNorm
-    rectified: bool = False
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.pooling or self.layer).shape
+    trainable: Layout
+    frozen: Layout
+    statistics: Layout
 
 
-def loss_type(loss: Loss, chain: Chain, labels: torch.Tensor) -> str:
+def loss_type(loss: Loss, model: Layers, labels: torch.Tensor) -> str:
     """The C++ type of the loss. Raises Unsuitable if there is none."""
-    last = chain.layers[-1]
+    last, (outputs, *pixels) = model.layers[-1], as_image(model.layers[-1].shape)
+    if pixels != [1, 1]:
+        raise Unsuitable("the model does not end in a plain vector")
     if loss is cross_entropy or isinstance(loss, Balanced):
-        if last.kind == "log_softmax" and last.shape[0] == 1:
+        if last.kind == "log_softmax" and outputs == 1:
             raise Unsuitable("the model's one output is a constant")
-        return _template("CrossEntropy", last.shape[0])
+        return _template("CrossEntropy", outputs)
     if loss not in (squared_error, binary_cross_entropy):
         raise Unsuitable("the loss is not one of the built-in ones on a sample's logits or values")
-    if last.kind == "log_softmax" or not last.shape[0] == math.prod(last.shape) == labels[0].numel():
+    if last.kind == "log_softmax" or outputs != labels[0].numel():
         raise Unsuitable("the model does not end in a plain vector with one output for each target")
-    return _template("MeanOverTargets", last.shape[0], loss.__name__)
+    return _template("MeanOverTargets", outputs, loss.__name__)
 
 
-def write_source(chain: Chain, layout: Layout, dtype: torch.dtype, loss: str) -> str:
-    """Raises Unsuitable for a chain that the templates do not cover."""
-    counts = [math.prod(shape) for shape in (chain.input_shape, *(layer.shape for layer in chain.layers))]
-    if len(chain.input_shape) not in (1, 3):
-        raise Unsuitable("the model's first layer takes neither vectors nor images")
-    if not min(counts) or max(layout.size, *counts) > _MOST_VALUES:
-        raise Unsuitable(f"the model or a layer's output is empty, or has over {_MOST_VALUES:,} values")
-    sizes = map(math.prod, layout.shapes.values())
-    offsets: dict[str | None, int] = dict(zip(layout.shapes, accumulate(sizes, initial=0), strict=False))
-    stages = _stages(chain)
-    shapes = [chain.input_shape, *(stage.shape for stage in stages)]
-    readers = [*(stage.layer for stage in stages), None]
+def write_source(model: Layers, vectors: Vectors, dtype: torch.dtype, loss: str) -> str:
+    """Raises Unsuitable for layers that the templates do not cover."""
+    counts = list(map(math.prod, model.shapes))
+    if len(model.input_shape) > 3:
+        raise Unsuitable("the model's first layer takes neither vectors, sequences nor images")
+    if not min(counts) or max(counts) > _MOST_OUTPUTS:
+        raise Unsuitable(f"a layer's output is empty, or has over {_MOST_OUTPUTS:,} values")
+    if max(vectors.trainable.size, vectors.frozen.size) > _MOST_WEIGHTS:
+        raise Unsuitable(f"the model has over {_MOST_WEIGHTS:,} weights")
     lines = [f"using real = {'double' if dtype == torch.float64 else 'float'};"]
     lines += [f'#include "{header}.hpp"' for header in _HEADERS]
-    for number, (shape, reader) in enumerate(zip(shapes, readers, strict=True)):
-        lines.append(f"using X{number} = {_image(shape, reader, is_input=number == 0)};")
-    for number, stage in enumerate(stages):
-        if stage.layer.kind == "group_norm":
-            lines.append(
-                f"struct Epsilon{number} {{ static constexpr double VALUE = {stage.layer.eps!r}; }};"
-            )
-        lines.append(f"using L{number} = {_type(stage, number, shapes[number], offsets | {None: -1})};")
-    lines.append(f"using Model = Chain<{', '.join(f'L{number}' for number in range(len(stages)))}>;")
+    lines += [*layout_checks(), *_Writer(find_stages(model), vectors).lines()]
     return "\n".join([*lines, f"using Loss = {loss};", "EXPORT_MODEL(Model, Loss)", ""])
 
 
-def _stages(chain: Chain) -> list[_Stage]:
-    """Folds ReLUs and max pooling into the layers before them. The two commute, so pooling goes first."""
-    stages: list[_Stage] = []
-    # A final log_softmax changes neither the cross-entropy nor its gradient.
-    for layer in chain.layers[: -1 if chain.layers[-1].kind == "log_softmax" else None]:
-        last = stages[-1] if stages else None
-        if layer.kind in ("tanh", "sigmoid", "log_softmax"):
-            raise Unsuitable(
-                f"the model calls {layer.kind} inside its chain, where this engine has only ReLU"
-            )
-        if layer.kind == "relu" and last:
-            last.rectified = True
-        elif layer.kind == "relu":  # on the samples themselves: an average of one pixel copies them
-            stages.append(_Stage(replace(layer, kind="avg_pool"), rectified=True))
-        elif layer.kind == "max_pool" and last:
-            apart = layer.windows and all(window.kernel <= window.stride for window in layer.windows)
-            if last.layer.kind in ("conv", "group_norm") and not last.pooling and apart:
-                last.pooling = layer
-            else:
-                stages.append(_Stage(layer, rectified=last.rectified))
-                last.rectified = False
+class _Writer:
+    """Writes the struct `Model`. Until buffers are known, its statements name results @x3, and gradients @d7."""
+
+    def __init__(self, stages: list[Stage], vectors: Vectors) -> None:
+        self._stages, self._vectors = stages, vectors
+        self._images = {stage: _image(stage, stages) for stage in stages}
+        self._results = {stage: f"@x{number}" for number, stage in enumerate(stages)}
+        self._tensors = {name: stage for stage, name in self._results.items()}  # each has a stage's layout
+        self._gradients: dict[Stage, str] = {}
+        self._numbers: dict[tuple[float, ...], str] = {}  # an activation's settings, as a type
+        self._members: list[str] = []
+        self._conversions: dict[bool, list[str]] = {False: [], True: []}  # by whether the layer is frozen
+        self._ends = {False: "0", True: "0"}  # of the weights so far, likewise
+        self._kernels: dict[
+            Stage, tuple[str, str, str]
+        ] = {}  # the member, its weights, its gradient's target
+        self._needs_gradient: set[Stage] = set()
+        self._dropouts = 0
+
+    def lines(self) -> list[str]:
+        first, *stages = self._stages
+        last = stages[-1]
+        forward = [line for stage in stages for line in self._forward(stage)]
+        scores, slopes = self._results[last], self._new_gradient(last)
+        self._gradients[last] = slopes
+        backward = [line for s in reversed(stages) if s in self._needs_gradient for line in self._backward(s)]
+        # SAM reads the input twice, and a margin must stay zero.
+        alone = {name for s, name in self._results.items() if s is first or self._images[s].count(",") > 2}
+        sizes = {name: math.prod(stage.shape) for name, stage in self._tensors.items()}
+        buffers = share_buffers([*forward, f"{scores} {slopes}", *backward], sizes, alone)
+        homes = {name: f"buffer{number}" for number, names in enumerate(buffers) for name in names}
+        widths = [_largest([f"{self._images[self._tensors[n]]}::SIZE" for n in names]) for names in buffers]
+        shifts = stages[0].layer.kind == "linear" and stages[0].trains
+        lines = [
+            "struct Model {",
+            f"using In = {self._images[first]};",
+            f"using Out = {self._images[last]};",
+            "Capacity capacity;",
+            *self._members,
+            *(f"Buffer<> buffer{n}{{capacity.samples * {width}}};" for n, width in enumerate(widths)),
+            f"static constexpr int SIZE = {self._ends[False]}, FROZEN_SIZE = {self._ends[True]};",
+            f"static constexpr Index ACTIVATIONS = {' + '.join(widths)};",
+            f"static constexpr Index SCRATCH = {_largest([f'L{n}::SCRATCH' for n in range(len(self._kernels))])};",
+            f"static constexpr bool NEEDS_WHOLE_BATCH = {int(any(s.layer.from_batch for s in stages))};",
+            f"static constexpr bool FIRST_SHIFTS_ITSELF = {int(shifts)};",
+            "real* inputs() { return @x0; }",
+            f"real* scores() {{ return {scores}; }}",
+            f"real* slopes() {{ return {slopes}; }}",
+            *_function(
+                "template <bool INWARD> static", "convert(real* flat, real* w)", self._conversions[False]
+            ),
+            *_function("static", "convert_frozen(real* flat, real* w)", self._conversions[True]),
+            *_function("", "forward(const real* w, const Pass& pass)", forward),
+            *_function("", "backward(const real* w, Target to, const Pass& pass)", backward),
+            "};",
+        ]
+        settings = [
+            f"struct {name} {{ static constexpr real FIRST = {numbers[0]!r}, LAST = {numbers[-1]!r}; }};"
+            for numbers, name in self._numbers.items()
+        ]
+        return [*settings, *(TENSOR.sub(lambda found: homes[found[0]], line) for line in lines)]
+
+    def _forward(self, stage: Stage) -> list[str]:
+        kind, y, out = stage.layer.kind, self._results[stage], self._images[stage]
+        xs, images = ([table[each] for each in stage.inputs] for table in (self._results, self._images))
+        if stage.trains or self._needs_gradient.intersection(stage.inputs):
+            self._needs_gradient.add(stage)
+        if kind == "add":
+            lines = [f"{_template('add', *images, out)}({', '.join(xs)}, {y}, pass.samples);"]
+        elif kind == "cat":
+            lines = [
+                f"{self._copy(part, stage, part)}({self._results[part]}, 0, {y}, {channel}, pass.samples);"
+                for part, channel in _parts(stage)
+            ]
+        elif kind in _ACTIVATIONS:
+            lines = [
+                f"activate<{self._activation(stage.layer)}, {images[0]}, {out}>({xs[0]}, {y}, pass.samples);"
+            ]
         else:
-            stages.append(_Stage(layer))
-    return stages
+            member, w, _ = self._kernels[stage] = self._declare(stage)
+            lines = [f"{member}.forward({', '.join([w, xs[0], y, 'pass', *xs[1:]])});"]
+        if stage.activation and kind not in NORMS:
+            lines.append(
+                f"activate<{self._activation(stage.activation)}, {out}, {out}>({y}, {y}, pass.samples);"
+            )
+        return lines
+
+    def _backward(self, stage: Stage) -> list[str]:
+        kind, source, dy = stage.layer.kind, stage.inputs[0], self._gradients[stage]
+        x, y, out, lines = self._results[source], self._results[stage], self._images[stage], []
+        if stage.activation and kind not in NORMS:
+            function = _template("activation_gradient", self._activation(stage.activation), out, out)
+            lines.append(f"{function}({y}, {dy}, {dy}, pass.samples);")
+        if kind == "add":
+            return [*lines, *self._hand_on(stage, source, keep=True), *self._hand_on(stage, stage.inputs[1])]
+        if kind == "cat":
+            for part, channel in _parts(stage):
+                call = f"{self._copy(stage, part, part)}({dy}, {channel}, $dx, 0, pass.samples);"
+                lines += self._contribute(part, call)
+            return lines
+        if kind in _ACTIVATIONS:
+            function, at = self._activation(stage.layer), x
+            if kind in MONOTONE:  # its gradient takes its output, here in the layout of its input
+                at, image = self._new_gradient(source), self._images[source]
+                lines.append(f"activate<{function}, {image}, {image}>({x}, {at}, pass.samples);")
+            call = f"activation_gradient<{function}, {self._images[source]}, {out}>({at}, {dy}, $dx, pass.samples);"
+            return lines + self._contribute(source, call)
+        (member, w, target), needs_dx = self._kernels[stage], source in self._needs_gradient
+        arguments = [w, x if kind in _READ_THEIR_INPUT else "nullptr", dy, "$dx", target, "pass"]
+        if kind in NORMS:
+            arguments.append(y if stage.activation else "nullptr")
+        call = f"{member}.backward<{int(needs_dx)}>({', '.join(arguments)}"
+        if not needs_dx:
+            lines.append(f"{call.replace('$dx', 'nullptr')});")
+        elif kind == "conv" and not stage.pooling and source in self._gradients:
+            lines.append(f"{call.replace('$dx', self._gradients[source])}, true);")
+        else:
+            lines += self._contribute(source, f"{call});")
+        return lines + [line for skip in stage.inputs[1:] for line in self._hand_on(stage, skip)]
+
+    def _new_gradient(self, stage: Stage) -> str:
+        self._tensors[name := f"@d{len(self._tensors)}"] = stage
+        return name
+
+    def _contribute(self, stage: Stage, call: str) -> list[str]:
+        """The call writes $dx, which is one reader's part of the stage's gradient."""
+        if stage not in self._needs_gradient:
+            return []
+        dx, image = self._new_gradient(stage), self._images[stage]
+        total, call = self._gradients.setdefault(stage, dx), call.replace("$dx", dx)
+        if total == dx:
+            return [call]
+        return [call, f"add<{image}, {image}, {image}>({total}, {dx}, {total}, pass.samples);"]
+
+    def _hand_on(self, stage: Stage, term: Stage, keep: bool = False) -> list[str]:
+        """The gradient of a sum is also its term's, and becomes it unless it is to be kept."""
+        dy, image = self._gradients[stage], self._images[term]
+        if term in self._needs_gradient and (total := self._gradients.get(term)):
+            return [f"add<{image}, {self._images[stage]}, {image}>({total}, {dy}, {total}, pass.samples);"]
+        if keep or image != self._images[stage]:
+            return self._contribute(term, f"{self._copy(stage, term, term)}({dy}, 0, $dx, 0, pass.samples);")
+        if term in self._needs_gradient:
+            self._gradients[term] = dy
+        return []
+
+    def _copy(self, source: Stage, target: Stage, part: Stage) -> str:
+        return _template("copy_channels", self._images[source], self._images[target], part.shape[0])
+
+    def _activation(self, layer: Layer | None) -> str:
+        name = layer.kind.title().replace("_", "") if layer else "Identity"
+        if not (layer and layer.numbers):
+            return name
+        return _template(name, self._numbers.setdefault(layer.numbers, f"Settings{len(self._numbers)}"))
+
+    def _declare(self, stage: Stage) -> tuple[str, str, str]:
+        layer, number, arguments = stage.layer, len(self._kernels), ["capacity"]
+        if layer.kind in NORMS:
+            places = [self._vectors.statistics.span(name).start for name in layer.statistics] or [-1, -1]
+            arguments.append(f"{{{', '.join(map(repr, [*layer.numbers, int(layer.from_batch), *places]))}}}")
+        elif "dropout" in layer.kind:
+            arguments += [str(self._dropouts), repr(layer.numbers[0])]
+            self._dropouts += 1
+        at, self._ends[layer.is_frozen] = self._ends[layer.is_frozen], f"END{number}"
+        self._members += [
+            f"using L{number} = {self._type(stage)};",
+            f"static constexpr int END{number} = {at} + L{number}::SIZE;",
+            f"L{number} layer{number}{{{', '.join(arguments)}}};",
+        ]
+        if layer.weight or layer.bias:
+            layout = self._vectors.frozen if layer.is_frozen else self._vectors.trainable
+            parts = [f"flat + {layout.span(n).start}" if n else "nullptr" for n in (layer.weight, layer.bias)]
+            convert = f"L{number}::convert<{'true' if layer.is_frozen else 'INWARD'}>"
+            self._conversions[layer.is_frozen].append(f"{convert}({', '.join(parts)}, w + {at});")
+        if layer.is_frozen:
+            return f"layer{number}", f"pass.frozen + {at}", "{}"
+        return f"layer{number}", f"w + {at}", f"to + {at}"
+
+    def _type(self, stage: Stage) -> str:
+        layer, before = stage.layer, stage.inputs[0].shape
+        x, y, has_bias = self._images[stage.inputs[0]], self._images[stage], int(bool(layer.bias))
+        pooling = _windows(stage.pooling, layer.shape) if stage.pooling else []
+        if layer.kind == "linear":
+            is_first = stage is self._stages[1] and stage.trains
+            return _template("FirstLinear" if is_first else "Linear", x, y, has_bias)
+        if layer.kind in NORMS:
+            skip = self._images[stage.inputs[1]] if stage.inputs[1:] else "void"
+            options = (
+                layer.groups,
+                int(bool(layer.weight)),
+                has_bias,
+                self._activation(stage.activation),
+                skip,
+            )
+            return _template("Norm", x, y, *options, *pooling)
+        if layer.kind == "reshape":
+            return _template("Reshape", x, y)
+        if "dropout" in layer.kind:
+            return _template("Dropout", x, y, int(layer.kind == "channel_dropout"))
+        if "pool" in layer.kind:
+            return _template(
+                "MaxPool" if layer.kind == "max_pool" else "AveragePool", x, y, *_windows(layer, before)
+            )
+        name = "Winograd" if stage.is_winograd else "Convolution" if layer.kind == "conv" else "Depthwise"
+        unpooled = _template("Image", *as_image(layer.shape)) if pooling else y
+        name = _template(name, x, unpooled, *_windows(layer, before), has_bias)
+        return _template("PooledConvolution", name, y, *pooling) if pooling else name
 
 
-def _as_image(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (*shape, 1, 1)[:3]
+def _image(stage: Stage, stages: list[Stage]) -> str:
+    """The layout of a stage's result. Pooled convolutions, and those of a packed input, read a margin for padding."""
+    readers = [reader for reader in stages if stage in reader.inputs]
+    packed = stage is stages[0] and all(r.layer.kind == "conv" and not r.is_winograd for r in readers)
+    margins = [0, 0]
+    for layer in (r.layer for r in readers if r.layer.kind == "conv" and (packed or r.pooling)):
+        for axis, window in enumerate(layer.windows):
+            end = (as_image(layer.shape)[axis + 1] - 1) * window.stride + window.kernel - window.padding
+            margins[axis] = max(margins[axis], window.padding, end - stage.shape[axis + 1])
+    return _template("Image", *stage.shape, *([*margins, int(packed)] if packed or any(margins) else []))
 
 
-def _image(shape: tuple[int, ...], reader: Layer | None, is_input: bool = False) -> str:
-    """The layout of activations. A convolution that reads them needs a margin for its padding."""
-    arguments = list(_as_image(shape))
-    if reader and reader.kind == "conv":
-        for window, inputs, outputs in zip(reader.windows, shape[1:], reader.shape[1:], strict=True):
-            after = (outputs - 1) * window.stride + window.kernel - window.padding - inputs
-            arguments.append(max(window.padding, after))
-        arguments.append(int(is_input))
-    return _template("Image", *arguments)
+def _parts(stage: Stage) -> list[tuple[Stage, int]]:
+    """What a concatenation joins, each with its first channel."""
+    channels = accumulate((part.shape[0] for part in stage.inputs), initial=0)
+    return list(zip(stage.inputs, channels, strict=False))
 
 
-def _windows(layer: Layer, input_shape: tuple[int, ...]) -> list[str]:
-    sizes = list(zip(_as_image(input_shape)[1:], _as_image(layer.shape)[1:], strict=True))
+def _windows(layer: Layer, input_shape: Shape) -> list[str]:
+    sizes = list(zip(as_image(input_shape)[1:], as_image(layer.shape)[1:], strict=True))
     if not layer.windows:
         return [_template("AdaptiveWindow", *size) for size in sizes]
     return [
@@ -118,27 +296,12 @@ def _windows(layer: Layer, input_shape: tuple[int, ...]) -> list[str]:
     ]
 
 
-def _type(stage: _Stage, number: int, input_shape: tuple[int, ...], offsets: dict[str | None, int]) -> str:
-    layer, x, y = stage.layer, f"X{number}", f"X{number + 1}"
-    parameters = offsets[layer.weight], offsets[layer.bias]
-    if layer.kind == "linear":
-        name = _template("Linear" if number else "FirstLinear", x, y, *parameters)
-    elif layer.kind == "conv":
-        unpooled = _image(layer.shape, None) if stage.pooling else y
-        name = _template("Convolution", x, unpooled, *_windows(layer, input_shape), *parameters)
-        if stage.pooling:
-            name = _template("PooledConvolution", name, y, *_windows(stage.pooling, layer.shape))
-    elif layer.kind == "group_norm":
-        pooling = stage.pooling or replace(layer, windows=(Window(1, 1, 0),) * 2)
-        name = _template(
-            "GroupNorm", x, y, *_windows(pooling, layer.shape), layer.groups, f"Epsilon{number}", *parameters
-        )
-    elif layer.kind == "flatten":
-        name = _template("Flatten", x, y)
-    else:
-        pool = "MaxPool" if layer.kind == "max_pool" else "AveragePool"
-        name = _template(pool, x, y, *_windows(layer, input_shape))
-    return _template("Rectified", name) if stage.rectified else name
+def _function(prefix: str, signature: str, statements: list[str]) -> list[str]:
+    return [f"{prefix} COMPILED_ONCE void {signature} {{", *statements, "}"]
+
+
+def _largest(sizes: list[str]) -> str:
+    return f"largest_of({{{', '.join(dict.fromkeys(sizes))}}})"
 
 
 def _template(name: str, *arguments: object) -> str:

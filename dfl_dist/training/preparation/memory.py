@@ -13,7 +13,6 @@ from dfl_dist.comm.world import World
 from dfl_dist.config.settings import select
 from dfl_dist.data.inputs import reading_bytes, resident_bytes
 from dfl_dist.errors import InputError
-from dfl_dist.local.choose import NATIVE_MODEL_BYTES
 from dfl_dist.local.optimizers import OptimizerSettings
 from dfl_dist.machine import MemoryLimit, memory_limits
 from dfl_dist.models.copying import tensors_of
@@ -188,7 +187,7 @@ def _of_steps(plan: Plan, block: slice, ranks: int, threads: float, gpu: bool) -
     drawn = seen * (_DRAWN_BYTES + _CROP_BYTES * config.augment)
     needs.append(Need(drawn, "the order of a client's batches", "Take fewer local steps a round"))
     native = config.engine == "native"
-    if not gpu and (native or (config.engine == "auto" and model <= NATIVE_MODEL_BYTES)):
+    if not gpu and (native or config.engine == "auto"):
         state = _optimizer_models(plan)  # with one, the gradient needs a place too
         copies = threads * (1 + bool(config.rho) + bool(state) + state)
         needs.append(Need(copies * model, "the threads' models", "Lower OMP_NUM_THREADS", certain=native))

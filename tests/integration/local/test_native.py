@@ -1,7 +1,6 @@
 """The `native` engine against `eager`, the models that it recognises, and when `auto` picks it."""
 
 import logging
-import math
 import os
 import signal
 import threading
@@ -10,16 +9,21 @@ import numpy as np
 import pytest
 import torch
 from comparison import assert_same_run, pictures, refusal, run, seeded
-from native_cases import FP64_TOLERANCE, check_fp32, check_fp64, errors, outcome, rank_for
+from native_cases import FP64_TOLERANCE, QUICK_BUILD, check_fp64, errors, outcome, rank_for
 from sampling import FULL
 from torch import nn
 from torch.nn import functional as F
 
 import dfl_dist
 from dfl_dist.local import choose
-from dfl_dist.local.native.engine import NativeEngine
+from dfl_dist.local.native import engine as native
+from dfl_dist.models.networks import ChannelsFirst
 
-SEEDS = range(60 if FULL else 3)
+
+@pytest.fixture(autouse=True)
+def quick_build(monkeypatch):
+    """test_native_builds.py tests the optimised builds."""
+    monkeypatch.setenv("DFL_DIST_CXXFLAGS", QUICK_BUILD)
 
 
 @pytest.fixture
@@ -29,21 +33,74 @@ def long_enough(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "dfl_dist")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_chain_equals_eager_in_fp64(seed):
+@pytest.mark.parametrize("seed", range(200 if FULL else 8))
+def test_a_random_graph_equals_eager_in_fp64(seed):
     check_fp64(seed)
-
-
-def test_in_fp32_it_is_as_near_to_fp64_as_eager():
-    ratios = [ratio for seed in SEEDS[::2] for ratio in check_fp32(seed)]
-    assert math.prod(ratios) ** (1 / len(ratios)) < 1.2
 
 
 def assert_like_eager(model, data=None, engine="native", expected="native", terms=(), **keys):
     keys = {"batch_size": 4, "local_epochs": 1, "rho": 0.1} | keys
     rank, reference = (rank_for(model, data or pictures(), engine=e, **keys) for e in (engine, "eager"))
     assert rank.engines.engine.name == expected
-    assert all(e < FP64_TOLERANCE for e in errors(outcome(rank, terms), outcome(reference, terms)).values())
+    found = errors(outcome(rank, terms), outcome(reference, terms))
+    assert all(error < FP64_TOLERANCE for error in found.values()), found
+
+
+@pytest.mark.parametrize("buffers", ["average", "local", "frozen"])
+def test_batch_norm_and_dropout_train_as_on_eager_under_every_buffers(buffers):
+    def build():
+        layers = nn.Conv2d(3, 5, 3, padding=1), nn.BatchNorm2d(5), nn.ReLU(), nn.Dropout(0.3), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(100, 3))
+
+    keys = {"buffers": buffers, "algorithm": "dfedsam", "topology": "ring", "local_epochs": 2}
+    assert_same_run(*(run(keys | {"engine": engine}, build=build) for engine in ("native", "eager")))
+
+
+def images(count, side):
+    x = np.random.default_rng(0).integers(256, size=(count, 3, side, side), dtype=np.uint8)
+    y = np.arange(count) % 3
+    return {"x_train": x, "y_train": y, "x_test": x, "y_test": y, "client_train": np.zeros(count, int)}
+
+
+def torchvision_model(name):
+    from torchvision import models
+
+    if name == "resnet":  # with bottlenecks, and a quarter of the first stage alone
+        model = models.ResNet(models.resnet.Bottleneck, [2, 1, 1, 1], width_per_group=8)
+        model.layer2 = model.layer3 = model.layer4 = nn.Identity()
+        model.fc = nn.Linear(256, 3)
+    elif name == "vgg":
+        model = models.VGG(models.vgg.make_layers([16, "M", 24, "M"], batch_norm=True), init_weights=False)
+        model.classifier = nn.Sequential(nn.Linear(24 * 49, 9), nn.ReLU(True), nn.Dropout(), nn.Linear(9, 3))
+    else:
+        model = models.MobileNetV2(3, inverted_residual_setting=[[1, 8, 1, 1], [2, 12, 2, 2]])
+    return model
+
+
+@pytest.mark.parametrize("name", ["resnet", "vgg", "mobilenet"])
+def test_torchvisions_networks_equal_eager(long_enough, name):
+    assert_like_eager(seeded(lambda: torchvision_model(name)), images(4, 12), engine="auto", lr=0.01)
+
+
+def test_filters_that_are_too_large_for_the_cache_equal_eager():
+    """There are more patches than fit one block, so the filters are transformed twice."""
+    layers = nn.Conv2d(3, 163, 1), nn.Conv2d(163, 170, 3, padding=1), nn.AdaptiveMaxPool2d(2), nn.Flatten()
+    model = seeded(lambda: nn.Sequential(*layers, nn.Linear(680, 3)))
+    assert_like_eager(model, images(3, 25), rho=0, local_steps=1, local_epochs=None)
+
+
+def test_threads_that_share_a_client_give_the_same_bits():
+    """This batch passes through the layers in three parts, of which the last is short."""
+    found = []
+    layers = nn.Conv2d(3, 16, 1), nn.GroupNorm(2, 16), nn.Dropout(), nn.Conv2d(16, 16, 3), nn.AvgPool2d(9)
+    model = seeded(lambda: nn.Sequential(*layers, nn.Flatten(), nn.Linear(144, 3)))
+    for engine, count in (("eager", 1), ("native", 1), ("native", 2), ("native", 3)):
+        torch.set_num_threads(count)
+        rank = rank_for(model, images(19, 30), engine=engine, rho=0.1, local_steps=1)
+        assert rank.work.threads.count == count
+        found.append(outcome(rank))
+    assert max(errors(found[1], found[0]).values()) < FP64_TOLERANCE
+    torch.testing.assert_close([found[1]] * 2, found[2:], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +142,7 @@ def features(m, x):
         lambda m, x: m.head(features(m, x.transpose(2, 3))),
         lambda m, x: F.log_softmax(m.head(F.max_pool2d(m.conv(x), 2).flatten(2).relu().flatten(1)), dim=1),
         lambda m, x: m.head(features(m, x).view(len(x), -1)),
+        lambda m, x: m.head((hidden := features(m, x)) + hidden + hidden.tanh()),
         lambda m, x: m.head(features(m, x)) if m.training else m.head(features(m, x)).softmax(1),
     ],
 )
@@ -128,8 +186,12 @@ def guarded(is_skipped):
 
 def frozen():
     model = Wired(lambda m, x: m.head(features(m, x)))
-    model.conv.requires_grad_(False)
+    model.conv.bias.requires_grad_(False)
     return model
+
+
+def channels_last(layer):
+    return layer.to(memory_format=torch.channels_last)
 
 
 def chain(*layers):
@@ -142,8 +204,11 @@ def chain(*layers):
         (lambda: Wired(lambda m, x: m.head(features(m, x) * 1.001)), "calls mul"),
         (lambda: Wired(lambda m, x: m.head(features(m, x).detach())), "calls detach"),
         (lambda: Wired(lambda m, x: m.head(Reversed.apply(features(m, x)))), "calls view_as"),
-        (lambda: Wired(lambda m, x: m.head(features(m, x).tanh())), "calls tanh"),
-        (lambda: Wired(lambda m, x: m.head(F.dropout(features(m, x), 1.0, inplace=True))), "random numbers"),
+        (lambda: Wired(lambda m, x: m.head(features(m, x) + 1)), "something else than a layer's result"),
+        (lambda: Wired(lambda m, x: m.head(features(m, x) + features(m, x))), "shared weights"),
+        (lambda: Wired(lambda m, x: m.head(features(m, x + x.mean((2, 3), True)))), "broadcasting"),
+        (lambda: Wired(lambda m, x: m.head(features(m, (F.dropout(x), x)[1]))), "does not use"),
+        (lambda: Wired(lambda m, x: m.head(F.dropout(features(m, x), 1.0, inplace=True))), "a rate of 1"),
         (lambda: Wired(counting), "changes its own attributes"),
         (lambda: Wired(hooking), "calls requires_grad"),
         (frozen, "frozen"),
@@ -151,14 +216,15 @@ def chain(*layers):
         (lambda: guarded(lambda size: size > 1), "size of its batch"),
         (lambda: guarded(lambda size: size < 10), "size of its batch"),
         (chain(nn.Flatten(), nn.LogSoftmax(1)), "calls log_softmax inside"),
-        (chain(nn.Conv2d(3, 3, 2, groups=3)), "groups or dilation"),
-        (chain(nn.Conv2d(3, 3, 2, dilation=2)), "groups or dilation"),
+        (chain(nn.Conv2d(3, 6, 2, groups=3)), "groups of several channels"),
+        (chain(nn.Conv2d(3, 3, 2, dilation=2)), "dilation"),
         (chain(nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect")), "calls pad"),
         (chain(nn.MaxPool2d(2, dilation=2)), "dilation"),
         (chain(nn.AvgPool2d(2, divisor_override=3)), "divisor_override"),
-        (chain(nn.Linear(4, 2)), "on a tensor of 4 axes"),
-        (chain(nn.Conv2d(3, 3, 2), nn.BatchNorm2d(3)), "statistics"),
-        (chain(nn.Dropout()), "random numbers"),
+        (chain(nn.Linear(4, 2)), "a tensor of 4 axes"),
+        (chain(ChannelsFirst(), nn.Conv2d(4, 2, 2), nn.Dropout()), "axes it has reordered"),
+        (chain(channels_last(nn.Conv2d(3, 2, 2)).requires_grad_(False), nn.Dropout()), "are channels-last"),
+        (chain(nn.LayerNorm(4)), "only some of a sample's axes"),
     ],
 )
 def test_another_model_is_refused_by_name_and_passed_on_by_auto(long_enough, caplog, build, reason):
@@ -346,17 +412,16 @@ def test_a_run_moves_between_engines_at_a_resume(algorithm, engines):
 
 def test_a_second_ctrl_c_ends_a_clients_training_at_once(monkeypatch):
     """Left alone, these steps would take minutes, and would end with a loss for the client."""
-    train_client, ended = NativeEngine._train_client, []
+    draw_batches, began, ended = native.NativeEngine._draw_batches, [], []
 
-    def interrupted(self, job, member, *rest):
-        if job.sampling.local_steps > 1 and not ended:
-            for delay in (0.3, 0.6):
-                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
-        client = train_client(self, job, member, *rest)
-        ended.extend([self.work.threads.abandoned.value] * (job.sampling.local_steps > 1))
-        return client
+    def interrupted(self, *arguments):
+        for delay in () if began else (0.3, 0.6):
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+        began.append(self.work.threads.abandoned)
+        return draw_batches(self, *arguments)
 
-    monkeypatch.setattr(NativeEngine, "_train_client", interrupted)
+    monkeypatch.setattr(native.NativeEngine, "_draw_batches", interrupted)
+    monkeypatch.setattr(native, "_require_memory", lambda _: ended.extend(flag.value for flag in began))
     with pytest.raises(KeyboardInterrupt):
         dfl_dist.train(dfl_dist.Config(engine="native", local_steps=200_000, lr=1e-3, rounds=1))
     assert ended == [1]  # one client began, and it saw the flag

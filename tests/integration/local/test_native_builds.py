@@ -1,6 +1,8 @@
 """Compiling `native`: other CPUs and compilers, sanitizers, and the cache."""
 
+import ctypes
 import logging
+import math
 import os
 import platform
 import shutil
@@ -9,22 +11,24 @@ import sys
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from native_cases import CHECKS, random_case, rank_for
+from native_cases import CHECKS, QUICK_BUILD, WARNINGS, check_fp32, errors, outcome, random_case, rank_for
 from paths import HELPERS
 from ranks import run_ranks
 from sampling import FULL
 
 import dfl_dist
 from dfl_dist.local import choose
-from dfl_dist.local.native import compiler
+from dfl_dist.local.native import compiler, interface
 from dfl_dist.local.native.engine import native_source
 from dfl_dist.local.optimizers import OPTIMIZERS
+from dfl_dist.models.networks import resnet20
 
 # Between them these cases use every template.
-SEEDS = range(60) if FULL else (5, 6, 22, 37)
-SANITIZERS = "-march=native -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+SEEDS = range(60) if FULL else (8, 13, 54, 58)
+SANITIZERS = f"{QUICK_BUILD} -fsanitize=address,undefined -fno-sanitize-recover=all"
 KEYS = {"engine": "native", "rounds": 1, "local_epochs": 1, "device": "cpu"}
 ONE = 'extern "C" __attribute__((visibility("default"))) int number() { return 1; }'
 
@@ -46,12 +50,51 @@ def in_turn(seeds):
 
 def test_the_cases_use_every_layer_loss_and_optimizer():
     sources = "".join(map(source_of, SEEDS))
-    layers = ["FirstLinear", "Linear", "Convolution", "PooledConvolution", "GroupNorm", "Flatten"]
-    for name in (*layers, "MaxPool", "AveragePool"):
-        assert f"= {name}<" in sources.replace("Rectified<", ""), name
+    layers = "FirstLinear Linear Convolution PooledConvolution Winograd Depthwise Norm Reshape Dropout"
+    for name in (*layers.split(), "MaxPool", "AveragePool"):
+        assert f"= {name}<" in sources, name
+    for part in (
+        "add<",
+        "copy_channels<",
+        "pass.frozen",
+        "WHOLE_BATCH = 1",
+        "Gelu",
+        "Silu",
+        "Tanh",
+        "Sigmoid",
+    ):
+        assert part in sources, part
     assert all(loss in sources for loss in ("CrossEntropy<", "squared_error>", "binary_cross_entropy>"))
     optimizers = {random_case(seed)[0].get("optimizer", "sgd") for seed in SEEDS}
     assert optimizers == set(OPTIMIZERS)
+
+
+def test_in_fp32_it_is_as_near_to_fp64_as_eager():
+    ratios = [ratio for seed in SEEDS[1::2] for ratio in check_fp32(seed)]
+    assert math.prod(ratios) ** (1 / len(ratios)) < 1.2
+
+
+def test_in_fp32_the_gradient_of_resnet20_is_near_that_in_fp64():
+    """Nearly all of its convolutions are Winograd's, which round more than direct ones."""
+    torch.manual_seed(0)
+    x, y = np.random.default_rng(0).integers(256, size=(3, 3, 16, 16), dtype=np.uint8), np.arange(3)
+    data = {"x_train": x, "y_train": y, "x_test": x, "y_test": y, "client_train": 0 * y}
+    model, keys = resnet20((3, 16, 16), 3), {"rho": 0, "local_steps": 1}
+    found, wanted = (
+        outcome(rank_for(model, data, engine=engine, precision=precision, **keys), ["direction_sum"])
+        for engine, precision in (("native", "fp32"), ("eager", "fp64"))
+    )
+    assert errors(found, wanted)["direction_sum"] < 1e-4
+
+
+def test_a_structure_that_differs_between_python_and_cpp_does_not_compile(monkeypatch):
+    class Shared(ctypes.Structure):
+        _fields_ = interface.Shared._fields_[::-1]
+
+    monkeypatch.setattr(interface, "Shared", Shared)
+    monkeypatch.setenv("DFL_DIST_CXXFLAGS", "-fsyntax-only")
+    with pytest.raises(compiler.Unsuitable, match=r"static.assert"):
+        compiler.load_library(source_of(SEEDS[0]))
 
 
 def test_the_cases_are_clean_under_the_sanitizers():
@@ -65,24 +108,21 @@ def test_the_cases_are_clean_under_the_sanitizers():
     assert (done.returncode, done.stdout.split()) == (0, cases), done.stderr[-4000:]
 
 
-BUILDS = [
-    ("DFL_DIST_CXXFLAGS", "-march=haswell"),
-    ("DFL_DIST_CXXFLAGS", "-march=x86-64"),
-    *[("CXX", "clang++")] * 2,
-]
+BUILDS = [("c++", "-march=x86-64"), ("clang++", "-march=native"), ("c++", "-march=haswell")]
 
 
-@pytest.mark.parametrize(("case", "build"), list(zip(in_turn(SEEDS), cycle(BUILDS))), ids=str)
+@pytest.mark.parametrize(("case", "build"), list(zip(in_turn(SEEDS[::-1][:-1]), cycle(BUILDS))), ids=str)
 def test_the_cases_pass_for_an_older_cpu_and_by_clang(case, build, monkeypatch):
     if "clang++" in build:
         need("clang++")
     elif platform.machine() != "x86_64":
         pytest.skip("this is no x86-64 machine")
-    monkeypatch.setenv(*build)
+    monkeypatch.setenv("CXX", build[0])
+    monkeypatch.setenv("DFL_DIST_CXXFLAGS", f"{build[1]} {WARNINGS}")
     CHECKS[case[1]](case[0])
 
 
-@pytest.mark.parametrize(("seed", "precision"), in_turn(SEEDS if FULL else SEEDS[1:2]))
+@pytest.mark.parametrize(("seed", "precision"), in_turn(SEEDS if FULL else SEEDS[:1]))
 def test_it_cross_compiles_for_aarch64(seed, precision):
     need("aarch64-linux-gnu-g++")
     command = ["aarch64-linux-gnu-g++", *compiler.FLAGS, f"-I{compiler.HEADERS}", "-S", "-xc++", "-", "-o-"]

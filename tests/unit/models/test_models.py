@@ -31,13 +31,14 @@ def build(name, shape, classes=10, **keys):
         ("lenet", (3, 32, 32), 10, 89_834),
         ("vgg11", (3, 32, 32), 10, 9_231_114),
         ("resnet18", (3, 32, 32), 100, 11_220_132),
+        ("resnet20", (3, 32, 32), 10, 272_474),
     ],
 )
 def test_size_and_tracing(name, shape, classes, count):
     model, x = build(name, shape, classes), torch.randn(2, *shape)
     assert sum(parameter.numel() for parameter in model.parameters()) == count
     assert not list(model.buffers())
-    groups = 2 if name == "lenet" else 32
+    groups = 2 if name in ("lenet", "resnet20") else 32
     assert all(layer.num_groups == groups for layer in model.modules() if isinstance(layer, nn.GroupNorm))
     assert torch.equal(fx.symbolic_trace(model)(x), model(x))
 

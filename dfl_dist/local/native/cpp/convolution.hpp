@@ -1,21 +1,21 @@
-// The Conv2d layer. A tile's rows are one pixel of several samples, so taps that fall on padding are skipped.
+// A convolution, directly: x [samples][In] and w [panel][tap][input][output] -> y [samples][Out].
+// A tile's rows are one pixel of several samples, so taps that fall on padding are skipped.
 #pragma once
 #include "layer.hpp"
 #include "windows.hpp"
 
-template <class In, class Out, class Down_, class Across_, int WEIGHT_AT, int BIAS_AT>
-struct Convolution : Layer<In, Out> {
+template <class In, class Out, class Down_, class Across_, bool HAS_BIAS> struct Convolution : Layer<In, Out> {
+  using Layer<In, Out>::Layer;
   using Down = Down_;
   using Across = Across_;
   static constexpr int INPUTS = In::CHANNELS, OUTPUTS = Out::CHANNELS, TAPS = Down::KERNEL * Across::KERNEL;
-  using W = Weights<INPUTS, TAPS, OUTPUTS, WEIGHT_AT, BIAS_AT>;
+  using W = Weights<INPUTS, TAPS, OUTPUTS, HAS_BIAS>;
   static constexpr int SIZE = W::SIZE;
-  Buffer<> scratch;  // the flipped weights; in plain SGD, then their gradient
+  static constexpr Index SCRATCH = most(W::BIAS, W::Flipped::SIZE);  // the flipped weights, and then w's gradient
 
-  explicit Convolution(Room room)
-      : Layer<In, Out>(room), scratch(room.training * (TAPS * Index(padded(INPUTS)) + 1) * padded(OUTPUTS)) {}
-
-  template <bool INWARD> static void convert(real* model, real* w) { W::template convert<INWARD>(model, w); }
+  template <bool INWARD> static void convert(real* weight, real* bias, real* w) {
+    W::template convert<INWARD>(weight, bias, w);
+  }
 
   // Adds one output pixel of the samples from x on, for one panel of the weights.
   template <int HEIGHT, int WIDTH>
@@ -33,7 +33,8 @@ struct Convolution : Layer<In, Out> {
     }
   }
 
-  static void forward(const real* w, const real* x, real* y, int samples) {
+  COMPILED_ONCE static void forward(const real* w, const real* x, real* y, const Pass& pass) {
+    const int samples = pass.samples;
     in_panels<OUTPUTS>([&](auto width, int first) {
       constexpr int WIDTH = decltype(width)::value;
       in_parts<least(tallest_tile(WIDTH), 8)>(0, samples, [=](auto height, Index s) {
@@ -49,25 +50,19 @@ struct Convolution : Layer<In, Out> {
     });
   }
 
+  // With `adds`, dx already holds the gradient from another reader of x.
   template <bool NEEDS_DX>
-  void backward(const real* w, const real* x, const real* dy, real* dx, int samples, Target to) {
+  static void backward(const real* w, const real* x, const real* dy, real* dx, Target to, const Pass& pass,
+                       bool adds = false) {
     if constexpr (NEEDS_DX) {
-      if (to.kind != Target::LATER_PART) flip(w);
-      input_gradient(dy, dx, samples);
+      W::flip(w, pass.scratch);
+      input_gradient(pass.scratch, dy, dx, pass.samples, adds);
     }
-    weight_gradient(x, dy, samples, to);
+    if (to.values) weight_gradient(x, dy, pass.scratch, pass.samples, to);
   }
 
-  // Lays the weights out as [tap][output][input].
-  void flip(const real* w) {
-    if constexpr (In::PIXEL > INPUTS) clear<real>(scratch, TAPS * OUTPUTS * In::PIXEL);
-    for (int tap = 0; tap < TAPS; tap++)
-      W::template exchange<false>({scratch + tap * OUTPUTS * In::PIXEL, In::PIXEL}, INPUTS, const_cast<real*>(w),
-                                  [=](int j) { return tap * INPUTS + j; });
-  }
-
-  void input_gradient(const real* dy, real* dx, int samples) {
-    const real* const flipped = scratch;
+  // dy [samples][Out] and flipped [panel][tap][output][input] -> dx [samples][In]
+  COMPILED_ONCE static void input_gradient(const real* flipped, const real* dy, real* dx, int samples, bool adds) {
     in_panels<INPUTS>([&](auto width, int first) {
       constexpr int WIDTH = decltype(width)::value;
       in_parts<least(tallest_tile(WIDTH), 8)>(0, samples, [=](auto height, Index s) {
@@ -77,33 +72,33 @@ struct Convolution : Layer<In, Out> {
             for (int row = Down::end_of_readers(y); row-- > Down::first_reader(y);)
               for (int column = Across::end_of_readers(x); column-- > Across::first_reader(x);) {
                 const int tap = (y - Down::origin(row)) * Across::KERNEL + x - Across::origin(column);
-                tile.template add<Out::SIZE, 1, In::PIXEL>(dy + s * Out::SIZE + Out::at(row, column),
-                                                           flipped + tap * OUTPUTS * In::PIXEL + first, OUTPUTS);
+                tile.template add<Out::SIZE, 1, WIDTH * LANES>(
+                    dy + s * Out::SIZE + Out::at(row, column),
+                    flipped + first * W::Flipped::DEPTH + tap * OUTPUTS * WIDTH * LANES, OUTPUTS);
               }
-            real* const pixel = dx + s * In::SIZE + In::at(y, x) + first;
-            tile.each([&](Index i, int j, Vector sum) INLINED { store(pixel + i * In::SIZE + j, sum); });
+            tile.put(dx + s * In::SIZE + In::at(y, x) + first, In::SIZE, adds);
           }
       });
     });
   }
 
   // A few channels cannot fill a tile, so a whole row of taps does, and reads the margin's zeros.
-  static constexpr int JOINED = In::PIXEL == INPUTS && INPUTS < 16 ? Across::KERNEL : 1;
+  static constexpr int JOINED = In::PACKED && INPUTS < 16 ? Across::KERNEL : 1;
   // Each tap reads the same pixels again, so they are taken in blocks that stay in the cache.
   static constexpr int BLOCK_PIXELS = 256, BLOCK_ROWS = parts(BLOCK_PIXELS, Out::WIDTH);
-  static constexpr int BLOCK_SAMPLES = parts(BLOCK_PIXELS, (Out::HEIGHT * Out::WIDTH));
+  static constexpr int BLOCK_SAMPLES = parts(BLOCK_PIXELS, Out::PIXELS);
 
-  void weight_gradient(const real* x, const real* dy, int samples, Target to) {
-    real* const g = to.kind == Target::STEP ? (real*)scratch : to.values;
-    if (to.kind != Target::LATER_PART) clear(g, SIZE);
+  // x [samples][In] and dy [samples][Out] -> g, which is laid out like w
+  COMPILED_ONCE static void weight_gradient(const real* x, const real* dy, real* g, int samples, Target to) {
+    clear(g, W::BIAS);
     for (int s = 0; s < samples; s += BLOCK_SAMPLES) {
       const int count = least(BLOCK_SAMPLES, samples - s);
       for (int top = 0; top < Out::HEIGHT; top += BLOCK_ROWS)
         for (int tap = 0; tap < TAPS; tap += JOINED)
           add_block(x + s * In::SIZE, dy + s * Out::SIZE, g, count, top, tap);
-      W::template put_bias_gradient<Out>(dy + s * Out::SIZE, count, {g, Target::LATER_PART, 0});
     }
-    if (to.kind == Target::STEP) to.put(g, SIZE);
+    to.put(g, W::BIAS);
+    if constexpr (HAS_BIAS) put_bias_gradient<Out>(dy, samples, to + W::BIAS);
   }
 
   static void add_block(const real* x, const real* dy, real* g, int samples, int top, int tap) {
@@ -112,19 +107,24 @@ struct Convolution : Layer<In, Out> {
               end_row = least(top + BLOCK_ROWS, Down::end_of_outputs(down));
     const int left = JOINED > 1 ? 0 : Across::first_output(across);
     const int columns = (JOINED > 1 ? Out::WIDTH : Across::end_of_outputs(across)) - left;
-    if (columns <= 0) return;
+    if (columns <= 0 || end_row <= first_row) return;
     in_panels<OUTPUTS>([&](auto width, int first) {
       constexpr int WIDTH = decltype(width)::value, COLUMNS = WIDTH * LANES;
       in_even_parts<JOINED * INPUTS, tallest_tile(WIDTH)>([=](auto height, int input) {
         Tile<height, WIDTH> tile;
-        for (int s = 0; s < samples; s++)
-          for (int row = first_row; row < end_row; row++)
-            tile.template add<1, Across::STRIDE * In::PIXEL, Out::PIXEL>(
-                x + s * In::SIZE + In::at(Down::origin(row) + down, Across::origin(left) + across) + input,
-                dy + s * Out::SIZE + Out::at(row, left) + first, columns);
-        real* const part = g + first * W::DEPTH + (tap * INPUTS + input) * COLUMNS;
-        tile.each([&](Index i, int j, Vector sum)
-                      INLINED { store(part + i * COLUMNS + j, load(part + i * COLUMNS + j) + sum); });
+        for (int row = first_row; row < end_row; row++) {
+          const real* const a = x + In::at(Down::origin(row) + down, Across::origin(left) + across) + input;
+          const real* const b = dy + Out::at(row, left) + first;
+          constexpr int STEP = Across::STRIDE * In::PIXEL;
+          // The innermost loop is the longer one.
+          if constexpr (Out::WIDTH < BLOCK_SAMPLES)
+            for (int column = 0; column < columns; column++)
+              tile.template add<1, In::SIZE, Out::SIZE>(a + column * STEP, b + column * Out::PIXEL, samples);
+          else
+            for (int s = 0; s < samples; s++)
+              tile.template add<1, STEP, Out::PIXEL>(a + s * In::SIZE, b + s * Out::SIZE, columns);
+        }
+        tile.put(g + first * W::DEPTH + (tap * INPUTS + input) * COLUMNS, COLUMNS, true);
       });
     });
   }

@@ -5,41 +5,44 @@
 #pragma once
 #include "linear.hpp"
 
-template <class In, class Out, int WEIGHT_AT, int BIAS_AT> struct FirstLinear : Linear<In, Out, WEIGHT_AT, BIAS_AT> {
-  using Plain = Linear<In, Out, WEIGHT_AT, BIAS_AT>;
+template <class In, class Out, bool HAS_BIAS> struct FirstLinear : Linear<In, Out, HAS_BIAS> {
+  using Plain = Linear<In, Out, HAS_BIAS>;
   static constexpr int INPUTS = In::CHANNELS, OUTPUTS = Out::CHANNELS, GRAM_ROW = MOST_SAMPLES + LANES;
-  static constexpr bool SHIFTS_ITSELF = true;
 
-  enum { PLAIN, MEASURING, SHIFTED } pass = PLAIN;  // MEASURING ends as SHIFTED, or as PLAIN with a gradient put
+  enum { PLAIN, MEASURING, SHIFTED } phase = PLAIN;  // MEASURING ends as SHIFTED, or as PLAIN with a gradient put
   double squared_norm = 0;
   real shift = 0;
-  Buffer<> x_by_feature, gram, unshifted, change;
+  Buffer<> x_by_feature, gram;  // [input][LANES samples], and [samples][samples]
+  Buffer<> unshifted, change;   // [samples][output]
 
-  explicit FirstLinear(Room room)
-      : Plain(room),
-        x_by_feature(room.training * INPUTS * LANES),
-        gram(room.training * room.samples * GRAM_ROW),
-        unshifted(room.training * room.samples * Out::SIZE),
-        change(room.training * room.samples * Out::SIZE) {}
+  explicit FirstLinear(Capacity capacity)
+      : Plain(capacity),
+        x_by_feature(capacity.training * INPUTS * LANES),
+        gram(capacity.training * capacity.samples * GRAM_ROW),
+        unshifted(capacity.training * capacity.samples * Out::SIZE),
+        change(capacity.training * capacity.samples * Out::SIZE) {}
 
   void begin_measuring(int samples) {
-    if (Index(samples) * (INPUTS / 2 + OUTPUTS) < Index(2) * INPUTS * OUTPUTS) pass = MEASURING;
+    if (samples <= MOST_SAMPLES && Index(samples) * (INPUTS / 2 + OUTPUTS) < Index(2) * INPUTS * OUTPUTS)
+      phase = MEASURING;
   }
 
-  void forward(const real* w, const real* x, real* y, int samples) {
-    if (pass == SHIFTED) {
+  void forward(const real* w, const real* x, real* y, const Pass& pass) {
+    const int samples = pass.samples;
+    if (phase == SHIFTED) {
       for (Index i = 0; i < samples * Out::SIZE; i += LANES)
         store(y + i, load(&unshifted[i]) + shift * load(&change[i]));
-      pass = PLAIN;
+      phase = PLAIN;
       return;
     }
-    Plain::forward(w, x, y, samples);
-    if (pass == MEASURING) std::memcpy(unshifted, y, samples * Out::SIZE * sizeof(real));
+    Plain::forward(w, x, y, pass);
+    if (phase == MEASURING) std::memcpy(unshifted, y, samples * Out::SIZE * sizeof(real));
   }
 
-  template <bool> void backward(const real*, const real* x, const real* dy, real*, int samples, Target to) {
-    if (pass == MEASURING) pass = measure(x, dy, samples) ? SHIFTED : PLAIN;
-    if (pass == PLAIN) Plain::weight_gradient(x, dy, samples, to);
+  template <bool> void backward(const real*, const real* x, const real* dy, real*, Target to, const Pass& pass) {
+    const int samples = pass.samples;
+    if (phase == MEASURING) phase = measure(x, dy, samples) ? SHIFTED : PLAIN;
+    if (phase == PLAIN) Plain::weight_gradient(x, dy, samples, to);
   }
 
   // Returns false where the samples' gradients nearly cancel, since rounding would then spoil the norm.
@@ -68,12 +71,12 @@ template <class In, class Out, int WEIGHT_AT, int BIAS_AT> struct FirstLinear : 
   void fill_gram(const real* x, int samples) {
     real *const columns = x_by_feature, *const products = gram;
     for (int first = 0; first < samples; first += LANES) {
-      transpose(least(LANES, samples - first), INPUTS, Rows{x + first * In::SIZE, In::SIZE}, Rows{columns, LANES});
+      transpose_rows(least(LANES, samples - first), INPUTS, {x + first * In::SIZE, In::SIZE}, {columns, LANES});
       in_parts<8>(first, samples, [=](auto height, Index s) {
         Tile<height, 1> tile;
         tile.template add<In::SIZE, 1, LANES>(x + s * In::SIZE, columns, INPUTS);
         tile.each([&](Index i, int, Vector sum)
-                      INLINED { store(products + (s + i) * GRAM_ROW + first, sum + real(BIAS_AT >= 0)); });
+                      INLINED { store(products + (s + i) * GRAM_ROW + first, sum + real(HAS_BIAS)); });
       });
     }
     for (int s = 0; s < samples; s++)

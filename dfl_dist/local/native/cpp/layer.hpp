@@ -1,32 +1,66 @@
 // What all layers share: the layouts of activations and of weights, and the place that gradients go to.
 //
-// A layer has the layouts In and Out, SIZE parameters, and three functions:
-//   convert<INWARD>(model, w)            copies its parameters from torch's flat vector to w, or back
-//   forward(w, x, y, samples)            computes y from x
-//   backward(w, x, dy, dx, samples, to)  computes dx unless that is null, then puts its parameters' gradient `to`
+// A layer has the layouts In and Out, SIZE parameters w, SCRATCH numbers of work space, and three functions:
+//   convert<INWARD>(weight, bias, w)                copies its parameters from torch's layout to w, or back
+//   forward(w, x, y, pass)                          x [samples][In] -> y [samples][Out]
+//   backward<NEEDS_DX>(w, x, dy, dx, to, pass)      dy [samples][Out] -> dx [samples][In], then puts w's gradient `to`
+// Buffers are reused, so a layer also writes the lanes that fill a pixel up: finite in y, and zero in dx.
 #pragma once
 #include "product.hpp"
 
-constexpr int MOST_SAMPLES = 128;  // that pass through the layers together; a larger batch goes in parts
+constexpr int MOST_SAMPLES = 128;  // that pass through the layers together, unless BatchNorm needs a larger batch whole
 
 // One sample's activations, as height × width × channels. A vector of features is an image of one pixel.
-// A margin of zeros serves as a convolution's padding. Unless PACKED, zeros fill each pixel to whole vectors.
-template <int C, int H, int W, int MARGIN_Y = 0, int MARGIN_X = 0, bool PACKED = false> struct Image {
-  static constexpr int CHANNELS = C, HEIGHT = H, WIDTH = W;
+// A margin of zeros serves as a convolution's padding. Unless PACKED, each pixel is filled up to whole vectors.
+template <int C, int H, int W, int MARGIN_Y = 0, int MARGIN_X = 0, bool PACKED_ = false> struct Image {
+  static constexpr bool PACKED = PACKED_;
+  static constexpr int CHANNELS = C, HEIGHT = H, WIDTH = W, PIXELS = H * W;
   static constexpr int PIXEL = PACKED ? C : padded(C), ROW = (W + 2 * MARGIN_X) * PIXEL;
   // An odd number of vectors keeps samples out of each other's cache sets. The spare one may be read, unused.
-  static constexpr Index SIZE = Index(parts((H + 2 * MARGIN_Y) * ROW, LANES) + 1 | 1) * LANES;
+  static constexpr Index SIZE = Index((parts((H + 2 * MARGIN_Y) * ROW, LANES) + 1) | 1) * LANES;
   static constexpr int at(int y, int x) { return (y + MARGIN_Y) * ROW + (x + MARGIN_X) * PIXEL; }
 };
 
+// Calls visit(row, column, channel, offset in Of) for each vector of one sample.
+template <class Of, class Visit> INLINED inline void each_vector(Visit visit) {
+  for (int row = 0; row < Of::HEIGHT; row++)
+    for (int column = 0; column < Of::WIDTH; column++) {
+      UNROLLED_BY_4
+      for (int c = 0; c < Of::CHANNELS; c += LANES) visit(row, column, c, Of::at(row, column) + c);
+    }
+}
+
+// sums [channel] += term(channel, offset in Of) over one sample's pixels. Short runs keep it fast and accurate.
+template <class Of, class Term> INLINED inline void add_by_channel(real* sums, Term term) {
+  for (int y = 0; y < Of::HEIGHT; y++)
+    for (int c = 0; c < Of::CHANNELS; c += LANES) {
+      Vector runs[4] = {};
+      for (int x = 0; x + 4 <= Of::WIDTH; x += 4)
+        FOR_UNROLLED (i, 4) runs[i] += term(c, Of::at(y, x + i) + c);
+      FOR_UNROLLED (i, Of::WIDTH % 4) runs[i] += term(c, Of::at(y, Of::WIDTH / 4 * 4 + i) + c);
+      store(sums + c, load(sums + c) + ((runs[0] + runs[1]) + (runs[2] + runs[3])));
+    }
+}
+
 // What a layer is built for.
-struct Room {
+struct Capacity {
   int samples;
   bool training;
 };
 
-// Where a gradient g goes. The first part of a batch replaces `values`, and each later part adds to them.
-// In plain SGD they are the weights themselves, and values += shrink · values + g.
+// One pass of some samples through the layers.
+struct Pass {
+  int samples;
+  enum { SCORING, TRAINING, REPEATING } kind;  // SAM's second pass repeats, and leaves the statistics alone
+  real* scratch;
+  const real* frozen;        // the weights that do not train, in the layers' layout
+  real* statistics;          // BatchNorm's running means and variances
+  const real* const* masks;  // for each dropout, those of the whole batch
+  int first;                 // the place of the first sample in that batch
+};
+
+// Where a gradient g goes. The first part of a batch replaces `values`, and each later part adds to them, once.
+// In plain SGD they are the weights themselves, and values += shrink · values + g. A frozen layer's are null.
 struct Target {
   real* values;
   enum { FIRST_PART, LATER_PART, STEP } kind;
@@ -37,10 +71,11 @@ struct Target {
     const Vector old = load(values + at);
     store(values + at, old + (shrink * old + g));
   }
-  void put(const real* g, int count) const {
+  COMPILED_ONCE void put(const real* g, int count) const {
+    const Target to = *this;
     if (kind == FIRST_PART) std::memcpy(values, g, count * sizeof(real));
     else
-      for (int i = 0; i < count; i += LANES) add(i, load(g + i));
+      for (int i = 0; i < count; i += LANES) to.add(i, load(g + i));
   }
 };
 
@@ -49,21 +84,29 @@ template <class In_, class Out_> struct Layer {
   using In = In_;
   using Out = Out_;
   static constexpr int SIZE = 0;
-  static constexpr bool SHIFTS_ITSELF = false;  // see FirstLinear
-  explicit Layer(Room) {}
-  template <bool INWARD> static void convert(real*, real*) {}
+  static constexpr Index SCRATCH = 0;
+  explicit Layer(Capacity) {}
 };
 
-template <bool INWARD> void convert_vector(real* model, real* w, int count) {
-  std::memcpy(INWARD ? w : model, INWARD ? model : w, count * sizeof(real));
+template <bool INWARD> void convert_vector(real* theirs, real* w, int count) {
+  std::memcpy(INWARD ? w : theirs, INWARD ? theirs : w, count * sizeof(real));
 }
 
-// The parameters of a Linear or Conv2d layer. torch holds the weight as [output][input][tap], from WEIGHT_AT on.
+// The bias's gradient [channel] is the sum of dy [samples][Out] over pixels and samples.
+template <class Out> COMPILED_ONCE void put_bias_gradient(const real* dy, int samples, Target to) {
+  alignas(64) real g[Out::PIXEL] = {};
+  for (int s = 0; s < samples; s++, dy += Out::SIZE)
+    add_by_channel<Out>(g, [=](int, int at) INLINED { return load(dy + at); });
+  to.put(g, Out::PIXEL);
+}
+
+// The parameters of a Linear layer or a convolution. torch holds the weight as [output][input][tap].
 // Here each panel of outputs is a matrix [tap][input][output] that a tile reads front to back. The bias follows.
-template <int INPUTS, int TAPS, int OUTPUTS, int WEIGHT_AT, int BIAS_AT> struct Weights {
-  static constexpr int DEPTH = TAPS * INPUTS, BIAS = DEPTH * padded(OUTPUTS);
-  static constexpr bool HAS_BIAS = BIAS_AT >= 0;
+template <int INPUTS_, int TAPS, int OUTPUTS_, bool HAS_BIAS_> struct Weights {
+  static constexpr int INPUTS = INPUTS_, OUTPUTS = OUTPUTS_, DEPTH = TAPS * INPUTS, BIAS = DEPTH * padded(OUTPUTS);
+  static constexpr bool HAS_BIAS = HAS_BIAS_;
   static constexpr int SIZE = BIAS + HAS_BIAS * padded(OUTPUTS);
+  using Flipped = Weights<OUTPUTS, TAPS, INPUTS, false>;
 
   INLINED static Vector biased(const real* w, int column, Vector sum) {
     return HAS_BIAS ? sum + load(w + BIAS + column) : sum;
@@ -71,37 +114,29 @@ template <int INPUTS, int TAPS, int OUTPUTS, int WEIGHT_AT, int BIAS_AT> struct 
 
   // Copies between w and a matrix with one row for each output, in which column j belongs to w's row row_of(j).
   template <bool INWARD, class RowOf> static void exchange(Rows<real> by_output, int columns, real* w, RowOf row_of) {
-    in_panels<OUTPUTS>([&](int width, int first) {
+    each_panel(OUTPUTS, [&](int width, int first) {
       const Rows<real> outputs{by_output(first), by_output.stride};
-      auto ours = [=](int j) { return w + first * DEPTH + row_of(j) * width * LANES; };
-      if constexpr (INWARD) transpose(least(width * LANES, OUTPUTS - first), columns, outputs, ours);
-      else transpose(columns, least(width * LANES, OUTPUTS - first), ours, outputs);
+      auto ours = [=](int j) { return w + first * DEPTH + row_of(j) * width; };
+      if constexpr (INWARD) transpose(least(width, OUTPUTS - first), columns, outputs, ours);
+      else transpose(columns, least(width, OUTPUTS - first), ours, outputs);
     });
   }
 
-  template <bool INWARD> static void convert(real* model, real* w) {
-    exchange<INWARD>({model + WEIGHT_AT, DEPTH}, DEPTH, w, [](int j) { return j % TAPS * INPUTS + j / TAPS; });
-    if constexpr (HAS_BIAS) convert_vector<INWARD>(model + BIAS_AT, w + BIAS, OUTPUTS);
+  template <bool INWARD> COMPILED_ONCE static void convert(real* weight, real* bias, real* w) {
+    exchange<INWARD>({weight, DEPTH}, DEPTH, w, [](int j) { return j % TAPS * INPUTS + j / TAPS; });
+    if constexpr (HAS_BIAS) convert_vector<INWARD>(bias, w + BIAS, OUTPUTS);
   }
 
-  // The bias's gradient is the sum of dy over pixels and samples.
-  template <class Out> static void put_bias_gradient(const real* dy, int samples, Target to) {
-    if constexpr (HAS_BIAS) {
-      alignas(64) real g[padded(OUTPUTS)];
-      for (int c = 0; c < OUTPUTS; c += LANES) {
-        Vector total = {};
-        for (int s = 0; s < samples; s++) {
-          Vector image = {};
-          for (int y = 0; y < Out::HEIGHT; y++) {
-            Vector row = {};
-            for (int x = 0; x < Out::WIDTH; x++) row += load(dy + s * Out::SIZE + Out::at(y, x) + c);
-            image += row;
-          }
-          total += image;
-        }
-        store(g + c, total);
-      }
-      (to + BIAS).put(g, padded(OUTPUTS));
-    }
+  // Lays w out as Flipped, in which inputs and outputs have changed places.
+  COMPILED_ONCE static void flip(const real* w, real* flipped) {
+    if (INPUTS % LANES) clear(flipped, Flipped::SIZE);
+    each_panel(OUTPUTS, [&](int width, int output) {
+      each_panel(INPUTS, [&](int height, int input) {
+        for (int tap = 0; tap < TAPS; tap++)
+          transpose_rows(least(height, INPUTS - input), least(width, OUTPUTS - output),
+                         {w + output * DEPTH + (tap * INPUTS + input) * width, width},
+                         {flipped + input * Flipped::DEPTH + (tap * OUTPUTS + output) * height, height});
+      });
+    });
   }
 };

@@ -1,21 +1,20 @@
-// The Linear layer.
+// The Linear layer: x [samples][input] and w [panel][input][output] -> y [samples][output].
 #pragma once
 #include "layer.hpp"
 
-template <class In, class Out, int WEIGHT_AT, int BIAS_AT> struct Linear : Layer<In, Out> {
+template <class In, class Out, bool HAS_BIAS> struct Linear : Layer<In, Out> {
+  using Layer<In, Out>::Layer;
   static constexpr int INPUTS = In::CHANNELS, OUTPUTS = Out::CHANNELS;
-  using W = Weights<INPUTS, 1, OUTPUTS, WEIGHT_AT, BIAS_AT>;
+  using W = Weights<INPUTS, 1, OUTPUTS, HAS_BIAS>;
   static constexpr int SIZE = W::SIZE, STRIP = 2 * LANES;
-  Buffer<> dy_by_feature, dx_by_feature;  // of STRIP samples
+  static constexpr Index SCRATCH = Index(OUTPUTS + INPUTS) * STRIP;  // dy and dx as [feature][STRIP samples]
 
-  explicit Linear(Room room)
-      : Layer<In, Out>(room),
-        dy_by_feature(room.training * OUTPUTS * STRIP),
-        dx_by_feature(room.training * INPUTS * STRIP) {}
+  template <bool INWARD> static void convert(real* weight, real* bias, real* w) {
+    W::template convert<INWARD>(weight, bias, w);
+  }
 
-  template <bool INWARD> static void convert(real* model, real* w) { W::template convert<INWARD>(model, w); }
-
-  static void forward(const real* w, const real* x, real* y, int samples) {
+  COMPILED_ONCE static void forward(const real* w, const real* x, real* y, const Pass& pass) {
+    const int samples = pass.samples;
     in_panels<OUTPUTS>([&](auto width, int first) {
       constexpr int WIDTH = decltype(width)::value;
       in_parts<tallest_tile(WIDTH)>(0, samples, [=](auto height, Index s) {
@@ -28,20 +27,23 @@ template <class In, class Out, int WEIGHT_AT, int BIAS_AT> struct Linear : Layer
   }
 
   template <bool NEEDS_DX>
-  void backward(const real* w, const real* x, const real* dy, real* dx, int samples, Target to) {
+  static void backward(const real* w, const real* x, const real* dy, real* dx, Target to, const Pass& pass) {
+    const int samples = pass.samples;
     if constexpr (NEEDS_DX)
       for (int s = 0; s < samples; s += STRIP) {
         const int count = least(STRIP, samples - s);
-        if (count > LANES) input_gradient<2>(w, dy + s * Out::SIZE, dx + s * In::SIZE, count);
-        else input_gradient<1>(w, dy + s * Out::SIZE, dx + s * In::SIZE, count);
+        if (count > LANES) input_gradient<2>(w, dy + s * Out::SIZE, dx + s * In::SIZE, count, pass.scratch);
+        else input_gradient<1>(w, dy + s * Out::SIZE, dx + s * In::SIZE, count, pass.scratch);
       }
-    weight_gradient(x, dy, samples, to);
+    if (to.values) weight_gradient(x, dy, samples, to);
   }
 
   // Here the vectors run over samples, since transposing a batch costs less than transposing the weights.
-  template <int WIDTH> void input_gradient(const real* w, const real* dy, real* dx, int samples) {
-    real *const from = dy_by_feature, *const result = dx_by_feature;
-    transpose(samples, OUTPUTS, Rows{dy, Out::SIZE}, Rows{from, STRIP});
+  template <int WIDTH>
+  COMPILED_ONCE static void input_gradient(const real* w, const real* dy, real* dx, int samples, real* from) {
+    real* const result = from + OUTPUTS * STRIP;
+    if (samples % LANES) clear(from, OUTPUTS * STRIP);
+    transpose_rows(samples, OUTPUTS, {dy, Out::SIZE}, {from, STRIP});
     in_even_parts<INPUTS, tallest_tile(WIDTH)>([=](auto height, int input) {
       Tile<height, WIDTH> tile;
       in_panels<OUTPUTS>([&](auto width, int first) INLINED {
@@ -52,10 +54,10 @@ template <class In, class Out, int WEIGHT_AT, int BIAS_AT> struct Linear : Layer
       tile.each([&](Index i, int j, Vector sum) INLINED { store(result + (input + i) * STRIP + j, sum); });
     });
     for (int s = 0; s < samples; s++) store(dx + s * In::SIZE + In::PIXEL - LANES, Vector{});
-    transpose(INPUTS, samples, Rows<const real>{result, STRIP}, Rows{dx, In::SIZE});
+    transpose_rows(INPUTS, samples, {result, STRIP}, {dx, In::SIZE});
   }
 
-  static void weight_gradient(const real* x, const real* dy, int samples, Target to) {
+  COMPILED_ONCE static void weight_gradient(const real* x, const real* dy, int samples, Target to) {
     in_panels<OUTPUTS>([&](auto width, int first) {
       constexpr int WIDTH = decltype(width)::value, COLUMNS = WIDTH * LANES;
       in_even_parts<INPUTS, tallest_tile(WIDTH)>([=](auto height, int input) {
@@ -67,6 +69,6 @@ template <class In, class Out, int WEIGHT_AT, int BIAS_AT> struct Linear : Layer
         else tile.each([&](Index i, int j, Vector g) INLINED { part.add(i * COLUMNS + j, g); });
       });
     });
-    W::template put_bias_gradient<Out>(dy, samples, to);
+    if constexpr (HAS_BIAS) put_bias_gradient<Out>(dy, samples, to + W::BIAS);
   }
 };

@@ -1,4 +1,4 @@
-// A convolution and the max pooling after it, as one layer.
+// A convolution and the max pooling after it, as one layer: x [samples][In] -> y [samples][Out], which is pooled.
 //
 // Only the pooled values and their places are kept. Behind 2×2 pooling and a ReLU about one output in eight
 // has a gradient, so the backward pass visits those alone.
@@ -11,7 +11,7 @@ constexpr int largest_divisor(int of, int limit) { return of % limit ? largest_d
 template <class Conv, class Out, class Down, class Across> struct PooledConvolution : Layer<typename Conv::In, Out> {
   using In = typename Conv::In;
   using W = typename Conv::W;
-  static constexpr int SIZE = W::SIZE, OUTPUTS = Out::CHANNELS, PIXELS = Out::HEIGHT * Out::WIDTH;
+  static constexpr int SIZE = W::SIZE, OUTPUTS = Out::CHANNELS, PIXELS = Out::PIXELS;
   static constexpr int KERNEL_ROWS = Conv::Down::KERNEL, KERNEL_COLUMNS = Conv::Across::KERNEL;
   // Backward, a filter is laid out like the patch of x that it reads: rows of SPAN numbers, in vectors of N.
   static constexpr int SPAN = KERNEL_COLUMNS * In::PIXEL, N = 2 * SPAN <= LANES && LANES > 4 ? LANES / 2 : LANES;
@@ -20,36 +20,41 @@ template <class Conv, class Out, class Down, class Across> struct PooledConvolut
   static constexpr int HELD_VECTORS = largest_divisor(VECTORS, ACCUMULATORS + 1);
   static constexpr int HELD_ROWS = largest_divisor(KERNEL_ROWS, (ACCUMULATORS + 1) / HELD_VECTORS);
 
-  Buffer<Whole> winners;  // for each output, the offset in x of the patch that won
-  Buffer<> filters, filter_gradients, gradient;
+  Buffer<Whole> winners;               // [samples][Out]: the offset in x of the patch that won
+  Buffer<> filters, filter_gradients;  // [output][kernel row][kernel column][input], in rows of whole vectors
+  Buffer<> gradient;                   // laid out like w
   struct Entry {
     real value;
     Whole patch;
   };
-  Buffer<Entry> entries;  // for each output channel, one sample's gradients that are not zero
-  Buffer<Entry*> ends;
+  Buffer<Entry> entries;  // [output][up to PIXELS]: one sample's gradients that are not zero
+  Buffer<Entry*> ends;    // [output]
 
-  explicit PooledConvolution(Room room)
-      : Layer<In, Out>(room),
-        winners(room.samples * Out::SIZE),
-        filters(room.training * OUTPUTS * FILTER),
-        filter_gradients(room.training * OUTPUTS * FILTER),
-        gradient(room.training * W::BIAS),
+  explicit PooledConvolution(Capacity capacity)
+      : Layer<In, Out>(capacity),
+        winners(capacity.samples * Out::SIZE),
+        filters(capacity.training * OUTPUTS * FILTER),
+        filter_gradients(capacity.training * OUTPUTS * FILTER),
+        gradient(capacity.training * W::BIAS),
         entries(OUTPUTS * PIXELS),
         ends(OUTPUTS) {}
 
-  template <bool INWARD> static void convert(real* model, real* w) { W::template convert<INWARD>(model, w); }
+  template <bool INWARD> static void convert(real* weight, real* bias, real* w) {
+    W::template convert<INWARD>(weight, bias, w);
+  }
 
-  void forward(const real* w, const real* x, real* y, int samples) {
+  COMPILED_ONCE void forward(const real* w, const real* x, real* y, const Pass& pass) {
+    const int samples = pass.samples;
     Whole* const places = winners;
     in_panels<OUTPUTS>([&](auto width, int first) {
       constexpr int WIDTH = decltype(width)::value;
       in_parts<least(tallest_tile(WIDTH), 8)>(0, samples, [=](auto height, Index s) {
         for (int pixel = 0; pixel < PIXELS; pixel++) {
           const int row = pixel / Out::WIDTH, column = pixel % Out::WIDTH;
+          const int left = Across::begin(column), right = Across::end(column);
           const Index at = s * Out::SIZE + Out::at(row, column) + first;
           for (int down = Down::begin(row); down < Down::end(row); down++) ROLLED
-          for (int across = Across::begin(column); across < Across::end(column); across++) {
+          for (int across = left; across < right; across++) {
             Tile<height, WIDTH> tile;
             Conv::add_pixel(tile, w + first * W::DEPTH, x + s * In::SIZE, down, across);
             const Wholes patch = Wholes{} + In::at(Conv::Down::origin(down), Conv::Across::origin(across));
@@ -62,7 +67,7 @@ template <class Conv, class Out, class Down, class Across> struct PooledConvolut
                 store(places + to, is_first ? patch : wins ? patch : load(places + to));
               });
             };
-            if (down == Down::begin(row) && across == Across::begin(column)) take(std::true_type{});
+            if (down == Down::begin(row) && across == left) take(std::true_type{});
             else take(std::false_type{});
           }
         }
@@ -71,15 +76,17 @@ template <class Conv, class Out, class Down, class Across> struct PooledConvolut
   }
 
   template <bool NEEDS_DX>
-  void backward(const real* w, const real* x, const real* dy, real* dx, int samples, Target to) {
+  COMPILED_ONCE void backward(const real* w, const real* x, const real* dy, real* dx, Target to, const Pass& pass) {
+    const int samples = pass.samples;
     if constexpr (NEEDS_DX) exchange<false>(filters, const_cast<real*>(w));
     clear<real>(filter_gradients, OUTPUTS * FILTER);
     for (int s = 0; s < samples; s++) {
       list_nonzero(dy + s * Out::SIZE, winners + s * Out::SIZE);
       // One after the other, so that x, and then dx, has the first-level cache to itself.
-      each_part([&](int output, int in_filter, int in_patch) {
-        gather(x + s * In::SIZE + in_patch, filter_gradients + in_filter, output);
-      });
+      if (to.values)
+        each_part([&](int output, int in_filter, int in_patch) {
+          gather(x + s * In::SIZE + in_patch, filter_gradients + in_filter, output);
+        });
       if constexpr (NEEDS_DX) {
         clear(dx + s * In::SIZE, In::SIZE);
         each_part([&](int output, int in_filter, int in_patch) {
@@ -87,11 +94,13 @@ template <class Conv, class Out, class Down, class Across> struct PooledConvolut
         });
       }
     }
+    if (!to.values) return;
     exchange<true>(filter_gradients, gradient);
     to.put(gradient, W::BIAS);
-    W::template put_bias_gradient<Out>(dy, samples, to);
+    if constexpr (W::HAS_BIAS) put_bias_gradient<Out>(dy, samples, to + W::BIAS);
   }
 
+  // Copies between `filters` or their gradients, and w's layout.
   template <bool INWARD> static void exchange(real* by_output, real* w) {
     for (int row = 0; row < KERNEL_ROWS; row++)
       for (int column = 0; column < KERNEL_COLUMNS; column++)
@@ -99,6 +108,7 @@ template <class Conv, class Out, class Down, class Across> struct PooledConvolut
                                      [=](int j) { return (row * KERNEL_COLUMNS + column) * In::CHANNELS + j; });
   }
 
+  // One sample's dy [Out] and places [Out] -> entries
   void list_nonzero(const real* dy, const Whole* places) {
     for (int output = 0; output < OUTPUTS; output++) {
       Entry* entry = entries + output * PIXELS;

@@ -1,17 +1,10 @@
-// Max and average pooling.
+// Max and average pooling: x [samples][In] -> y [samples][Out].
 #pragma once
 #include "layer.hpp"
 #include "windows.hpp"
 
 // As in torch, the first of equal values wins, and a NaN is passed on.
 INLINED inline Wholes beats(Vector value, Vector best) { return Wholes((value > best) | (value != value)); }
-
-// Calls visit(row, column, channel, offset in Out) for each vector of one sample.
-template <class Out, class Visit> INLINED inline void each_vector(Visit visit) {
-  for (int row = 0; row < Out::HEIGHT; row++)
-    for (int column = 0; column < Out::WIDTH; column++)
-      for (int c = 0; c < Out::CHANNELS; c += LANES) visit(row, column, c, Out::at(row, column) + c);
-}
 
 // Calls visit(offset in In) for each pixel of one window.
 template <class In, class Down, class Across, class Visit>
@@ -51,11 +44,11 @@ INLINED inline void spread(real* dx, Share share) {
 template <class In, class Out, class Down, class Across> struct MaxPool : Layer<In, Out> {
   Buffer<Whole> winners;  // for each output, the offset of the pixel that it took
 
-  explicit MaxPool(Room room) : Layer<In, Out>(room), winners(room.samples * Out::SIZE) {}
+  explicit MaxPool(Capacity capacity) : Layer<In, Out>(capacity), winners(capacity.samples * Out::SIZE) {}
 
-  void forward(const real*, const real* x, real* y, int samples) {
+  COMPILED_ONCE void forward(const real*, const real* x, real* y, const Pass& pass) {
     Whole* places = winners;
-    for (int s = 0; s < samples; s++, x += In::SIZE, y += Out::SIZE, places += Out::SIZE)
+    for (int s = 0; s < pass.samples; s++, x += In::SIZE, y += Out::SIZE, places += Out::SIZE)
       each_vector<Out>([=](int row, int column, int c, int at) INLINED {
         const auto [best, place] =
             largest<In, Down, Across>(row, column, [=](int pixel) INLINED { return load(x + pixel + c); });
@@ -64,9 +57,10 @@ template <class In, class Out, class Down, class Across> struct MaxPool : Layer<
       });
   }
 
-  template <bool NEEDS_DX> void backward(const real*, const real*, const real* dy, real* dx, int samples, Target) {
+  template <bool>
+  COMPILED_ONCE void backward(const real*, const real*, const real* dy, real* dx, Target, const Pass& pass) {
     const Whole* places = winners;
-    for (int s = 0; NEEDS_DX && s < samples; s++, dy += Out::SIZE, dx += In::SIZE, places += Out::SIZE)
+    for (int s = 0; s < pass.samples; s++, dy += Out::SIZE, dx += In::SIZE, places += Out::SIZE)
       spread<In, Out, Down, Across>(dx, [=](int at, int pixel, int, int)
                                             INLINED { return load(places + at) == pixel ? load(dy + at) : Vector{}; });
   }
@@ -77,8 +71,8 @@ template <class In, class Out, class Down, class Across> struct AveragePool : La
 
   static real divisor(int row, int column) { return Down::divisor(row) * Across::divisor(column); }
 
-  static void forward(const real*, const real* x, real* y, int samples) {
-    for (int s = 0; s < samples; s++, x += In::SIZE, y += Out::SIZE)
+  COMPILED_ONCE static void forward(const real*, const real* x, real* y, const Pass& pass) {
+    for (int s = 0; s < pass.samples; s++, x += In::SIZE, y += Out::SIZE)
       each_vector<Out>([=](int row, int column, int c, int at) INLINED {
         Vector sum = {};
         each_in_window<In, Down, Across>(row, column, [&](int pixel) INLINED { sum += load(x + pixel + c); });
@@ -86,9 +80,9 @@ template <class In, class Out, class Down, class Across> struct AveragePool : La
       });
   }
 
-  template <bool NEEDS_DX>
-  static void backward(const real*, const real*, const real* dy, real* dx, int samples, Target) {
-    for (int s = 0; NEEDS_DX && s < samples; s++, dy += Out::SIZE, dx += In::SIZE)
+  template <bool>
+  COMPILED_ONCE static void backward(const real*, const real*, const real* dy, real* dx, Target, const Pass& pass) {
+    for (int s = 0; s < pass.samples; s++, dy += Out::SIZE, dx += In::SIZE)
       spread<In, Out, Down, Across>(
           dx, [=](int at, int, int row, int column) INLINED { return load(dy + at) / divisor(row, column); });
   }

@@ -28,6 +28,13 @@ template <int HEIGHT, int WIDTH> struct Tile {
     }
   }
 
+  // Writes it to a matrix whose rows are `stride` apart, or adds it to what is there.
+  INLINED void put(real* to, Index stride, bool adds) const {
+    if (adds)
+      each([=](Index i, int j, Vector sum) INLINED { store(to + i * stride + j, load(to + i * stride + j) + sum); });
+    else each([=](Index i, int j, Vector sum) INLINED { store(to + i * stride + j, sum); });
+  }
+
   // Calls use(row, column, sum) for each vector.
   template <class Use> INLINED void each(Use use) const {
     FOR_UNROLLED (i, HEIGHT)
@@ -53,4 +60,14 @@ template <int SIZE, class Part> INLINED inline void in_parts(int first, int end,
 template <int COLUMNS, class Panel> INLINED inline void in_panels(Panel panel) {
   in_even_parts<parts(COLUMNS, LANES), WIDEST_TILE>([&](auto width, int first)
                                                         INLINED { panel(width, first * LANES); });
+}
+
+// The same strips, where their width need not be a constant: panel(width in columns, first column).
+template <class Panel> INLINED inline void each_panel(int columns, Panel panel) {
+  const int vectors = parts(columns, LANES), count = parts(vectors, WIDEST_TILE);
+  for (int number = 0, first = 0; number < count; number++) {
+    const int width = (vectors / count + (number < vectors % count)) * LANES;
+    panel(width, first);
+    first += width;
+  }
 }

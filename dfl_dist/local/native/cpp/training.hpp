@@ -1,9 +1,24 @@
-// One client's whole local training, and a model's scores on many samples: the two calls that Python makes.
+// Clients' whole local training, and a model's scores on many samples: the two calls that Python makes.
+// source.py writes the Model, which calls the layers in order.
 #pragma once
-#include "chain.hpp"
+#include <pthread.h>
+
+#include <atomic>
+#include <new>
+
+#include "layer.hpp"
 #include "loss.hpp"
 #include "samples.hpp"
 #include "update.hpp"
+
+// Mirrors `Shared` in interface.py: what is the same for all clients of a call.
+struct Shared {
+  const real* class_weights;
+  real* frozen;                      // the weights that do not train, flat and in torch's order
+  const std::atomic<int64_t>* stop;  // another thread sets it to end the training early
+  int64_t threads;                   // that may share one client's batch
+};
+static_assert(std::atomic<int64_t>::is_always_lock_free);
 
 // Mirrors `Client` in interface.py.
 struct Client {
@@ -11,28 +26,80 @@ struct Client {
   const int64_t* batches;  // steps × width sample numbers, with -1 after the end of a short batch
   const Crop* crops;       // one for each of those, or null
   int64_t steps, width;
-  const real* class_weights;
-  const volatile int64_t* stop;  // another thread sets it to end the training early
+  double lr;
+  real* statistics;  // BatchNorm's, which change in place
   Terms terms;
   OptimizerState kept;  // all null or 0 where the optimizer starts afresh
   double loss;          // the result: the mean over the steps, or NaN if the weights are no longer finite
   // For samples that are read on demand; otherwise null. It is called before each `window` steps, with the first
   // one's number. It changes `Samples`, and those steps' `batches`, or returns false to end the training.
-  bool (*load)(int64_t step);
+  bool (*load)(int64_t step, int64_t samples);
   int64_t window;
+  // For a model with dropout; otherwise null. It fills `masks` for a step of so many samples, or returns false.
+  bool (*draw)(int64_t step, int64_t samples);
+  const real* const* masks;
 };
 
 // How many samples pass through the layers together: what a core's cache holds, and more where
 // the weights are large, since each pass reads them all.
 template <class Model> constexpr int samples_at_once() {
-  const Index room = 1024 * 1024 / sizeof(real) + Index(6) * Model::SIZE;
-  const Index fitting = room / (Model::In::SIZE + Model::ACTIVATIONS + 2 * Model::WIDEST);
+  const Index budget = 1024 * 1024 / sizeof(real) + Index(6) * (Model::SIZE + Model::FROZEN_SIZE);
+  const Index fitting = budget / Model::ACTIVATIONS;
   return fitting < 8 ? 8 : fitting > MOST_SAMPLES ? MOST_SAMPLES : fitting / 8 * 8;
 }
 
+template <class Model> struct Frozen : Buffer<> {
+  explicit Frozen(real* flat) : Buffer<>(Model::FROZEN_SIZE) {
+    if (!out_of_memory) Model::convert_frozen(flat, *this);
+  }
+};
+
+// What one thread needs to differentiate a part of a batch.
+template <class Model, class Loss> struct Worker {
+  const Samples& samples;
+  const Client& client;
+  Loss loss;
+  Model model;
+  Reader reader{samples};
+  Buffer<> scratch{Model::SCRATCH}, gradient;
+  Index loaded = -1;  // the place in `batches` of the samples that the model's inputs hold
+  // The task: `factor` times the gradient of the summed loss at w, for the samples of `batches` from `first` on.
+  const real* w = nullptr;
+  Index first = 0;
+  real factor = 0;
+  Pass pass = {};
+  Target to = {};
+  double total = 0;  // that loss
+  pthread_t thread = {};
+  bool has_thread = false;
+
+  Worker(const Samples& samples, const Shared& shared, const Client& client, int capacity, bool is_helper)
+      : samples(samples),
+        client(client),
+        loss{shared.class_weights},
+        model{Capacity{capacity, true}},
+        gradient(is_helper * Model::SIZE) {}
+
+  static void* work(void* worker) { return static_cast<Worker*>(worker)->differentiate(), nullptr; }
+
+  void differentiate() {
+    constexpr Index IN = Model::In::SIZE, OUT = Model::Out::SIZE;
+    const int64_t* indices = client.batches + first;
+    for (int s = 0; s < pass.samples && loaded != first; s++) {
+      if (s + 2 < pass.samples) reader.prefetch(indices[s + 2]);
+      reader.read(indices[s], client.crops ? client.crops + first + s : nullptr, model.inputs() + s * IN);
+    }
+    loaded = first, total = 0, pass.scratch = scratch;
+    model.forward(w, pass);
+    clear(model.slopes(), pass.samples * OUT);
+    for (int s = 0; s < pass.samples; s++)
+      total += loss(model.scores() + s * OUT, samples.labels, indices[s], factor, model.slopes() + s * OUT);
+    model.backward(w, to, pass);
+  }
+};
+
 template <class Model, class Loss> class Training {
-  using In = typename Model::In;
-  using Out = typename Model::Out;
+  using Member = Worker<Model, Loss>;
   static constexpr int SIZE = Model::SIZE;
 
   // One of torch's flat vectors in the layers' layout. Without one it is null, or zeros if it is `needed`.
@@ -42,16 +109,16 @@ template <class Model, class Loss> class Training {
     }
   };
 
-  const Samples& samples;
   const Settings& settings;
+  const Shared& shared;
   Client& client;
-  const int passes = parts(client.width, samples_at_once<Model>());  // for one batch
-  const int room = least(client.width, parts(client.width, 8 * passes) * 8);
+  const real* frozen;
+  const int passes = Model::NEEDS_WHOLE_BATCH ? 1 : parts(client.width, samples_at_once<Model>());  // for one batch
+  const int capacity = least(client.width, parts(client.width, 8 * passes) * 8);
+  const int team_size = least(shared.threads, passes);
   // Plain SGD adds each layer's gradient straight into the weights.
   const bool direct = passes == 1 && !settings.clip_norm && !settings.has_state() && !client.terms.any();
-  Reader reader{samples};
-  Model model{Room{room, true}};
-  Buffer<> inputs{room * In::SIZE}, dx{room * Model::WIDEST}, dy{room * Model::WIDEST};
+  Buffer<Member> team{team_size};
   Buffer<> gradient{direct ? 0 : SIZE}, shifted{settings.rho ? SIZE : 0};
   Converted y{client.start}, correction{client.terms.correction}, anchor{client.terms.anchor}, mask{client.terms.mask};
   Converted direction_sum{client.terms.direction_sum}, trained{client.terms.trained};
@@ -59,26 +126,27 @@ template <class Model, class Loss> class Training {
       second_moment{client.kept.second, settings.is_adam()};
   Converted first_share{client.kept.first_share}, second_share{client.kept.second_share};
   OptimizerState state{first_moment, second_moment, first_share, second_share, client.kept.steps};
-  Index held = -1;  // the place in `batches` of the samples that `inputs` holds
 
-  // Puts `factor` times the gradient of a batch's mean loss at w, and returns that loss.
-  double differentiate(const real* w, Index first, int count, real factor, Target to) {
-    const Loss loss{client.class_weights};
+  // Puts `factor` times the gradient of a batch's mean loss at w, and returns that loss. The parts of the batch
+  // do not depend on the number of threads, and add up in their order, so the result does not either.
+  double differentiate(const real* w, Index first, int count, real factor, Target to, decltype(Pass::kind) kind) {
     double total = 0;
-    for (Index part = first; part < first + count && !*client.stop; part += room, to.kind = Target::LATER_PART) {
-      const int size = least(room, first + count - part);
-      const int64_t* indices = client.batches + part;
-      for (int s = 0; s < size && held != part; s++) {
-        if (s + 2 < size) reader.prefetch(indices[s + 2]);
-        reader.read(indices[s], client.crops ? client.crops + part + s : nullptr, inputs + s * In::SIZE);
+    for (int done = 0; done < count && !*shared.stop;) {
+      int busy = 0;
+      for (; busy < team_size && done < count; busy++, done += capacity) {
+        Member& member = team[busy];
+        member.w = w, member.first = first + done, member.factor = factor / count;
+        member.pass = {least(capacity, count - done), kind, nullptr, frozen, client.statistics, client.masks, done};
+        member.to = busy ? Target{member.gradient, Target::FIRST_PART, 0} : to;
+        member.has_thread = busy && !pthread_create(&member.thread, nullptr, Member::work, &member);
       }
-      held = part;
-      model.forward(w, inputs, size);
-      model.template backward<false>(w, inputs, dx, dy, size, to, [&](const real* scores, real* slopes) {
-        clear(slopes, size * Out::SIZE);
-        for (int s = 0; s < size; s++)
-          total += loss(scores + s * Out::SIZE, samples.labels, indices[s], factor / count, slopes + s * Out::SIZE);
-      });
+      to.kind = Target::LATER_PART;
+      for (int i = 0; i < busy; i++) {
+        if (team[i].has_thread) pthread_join(team[i].thread, nullptr);
+        else Member::work(&team[i]);
+        if (i) to.put(team[i].gradient, SIZE);
+        total += team[i].total;
+      }
     }
     if (trained) multiply(to.values, trained, SIZE);
     return total / count;
@@ -86,40 +154,47 @@ template <class Model, class Loss> class Training {
 
   // SAM's first pass. It leaves the shifted weights, and returns the loss.
   double ascend(Index first, int count) {
-    if constexpr (Model::First::SHIFTS_ITSELF)
-      if (count <= room && !settings.adaptive && !trained) model.first.begin_measuring(count);
-    const double loss = differentiate(y, first, count, 1, {shifted, Target::FIRST_PART, 0});
-    if constexpr (Model::First::SHIFTS_ITSELF)
-      if (model.first.pass == model.first.SHIFTED) {
-        model.first.shift = shift_by_gradient(settings, y, shifted, Model::First::SIZE, SIZE, model.first.squared_norm);
+    if constexpr (Model::FIRST_SHIFTS_ITSELF)
+      if (count <= capacity && !settings.adaptive && !trained) team[0].model.layer0.begin_measuring(count);
+    const double loss = differentiate(y, first, count, 1, {shifted, Target::FIRST_PART, 0}, Pass::TRAINING);
+    if constexpr (Model::FIRST_SHIFTS_ITSELF)
+      if (auto& layer = team[0].model.layer0; layer.phase == layer.SHIFTED) {
+        layer.shift = shift_by_gradient(settings, y, shifted, layer.SIZE, SIZE, layer.squared_norm);
         return loss;
       }
     shift_by_gradient(settings, y, shifted, 0, SIZE, 0);
     return loss;
   }
 
-  double step(Index first) {
-    int count = client.width;
-    while (client.batches[first + count - 1] < 0) count--;
+  double step(Index first, int count) {
     const double unshifted_loss = settings.rho ? ascend(first, count) : 0;
-    const Target to = direct ? Target{y, Target::STEP, real(-settings.lr * settings.weight_decay)}
+    const Target to = direct ? Target{y, Target::STEP, real(-client.lr * settings.weight_decay)}
                              : Target{gradient, Target::FIRST_PART, 0};
-    const double loss =
-        differentiate(settings.rho ? (real*)shifted : (real*)y, first, count, direct ? -settings.lr : 1, to);
+    const double loss = differentiate(settings.rho ? (real*)shifted : (real*)y, first, count, direct ? -client.lr : 1,
+                                      to, settings.rho ? Pass::REPEATING : Pass::TRAINING);
     state.steps++;
-    if (!direct) descend(settings, {correction, anchor, mask, direction_sum, trained}, state, y, gradient, SIZE);
+    if (!direct)
+      descend(settings, client.lr, {correction, anchor, mask, direction_sum, trained}, state, y, gradient, SIZE);
     return settings.rho ? unshifted_loss : loss;
   }
 
  public:
-  Training(const Samples& samples, const Settings& settings, Client& client)
-      : samples(samples), settings(settings), client(client) {}
+  Training(const Samples& samples, const Settings& settings, const Shared& shared, const real* frozen, Client& client)
+      : settings(settings), shared(shared), client(client), frozen(frozen) {
+    for (int i = 0; team && i < team_size; i++) new (team + i) Member(samples, shared, client, capacity, i > 0);
+  }
+  ~Training() {
+    for (int i = 0; team && i < team_size; i++) team[i].~Member();
+  }
 
   void run() {
     double total = 0;
-    for (Index number = 0; number < client.steps && !*client.stop; number++) {
-      if (client.load && number % client.window == 0 && !client.load(number)) break;
-      total += step(number * client.width);
+    for (Index number = 0; number < client.steps && !*shared.stop; number++) {
+      int count = client.width;
+      while (client.batches[number * client.width + count - 1] < 0) count--;
+      if (client.load && number % client.window == 0 && !client.load(number, count)) break;
+      if (client.draw && !client.draw(number, count)) break;
+      total += step(number * client.width, count);
     }
     client.loss = total / client.steps + sum_over(0, SIZE, [&](int i) { return 0 * load(&y[i]); });
     Model::template convert<false>(client.result, y);
@@ -130,29 +205,35 @@ template <class Model, class Loss> class Training {
 };
 
 // Both calls return false if there is not enough memory.
-template <class Model, class Loss> bool train(const Samples& samples, const Settings& settings, Client& client) {
+template <class Model, class Loss>
+bool train(const Samples& samples, const Settings& settings, const Shared& shared, Client* clients, int64_t count) {
   out_of_memory = false;
-  Training<Model, Loss> training(samples, settings, client);
-  if (!out_of_memory) training.run();
+  const Frozen<Model> frozen(shared.frozen);
+  for (int64_t i = 0; i < count && !out_of_memory && !*shared.stop; i++) {
+    Training<Model, Loss> training(samples, settings, shared, frozen, clients[i]);
+    if (!out_of_memory) training.run();
+  }
   return !out_of_memory;
 }
 
-// Writes a row of scores for each of the first `count` samples.
-template <class Model> bool score(const Samples& samples, int64_t count, real* weights, real* scores) {
+// Writes scores [count][output] for the first `count` samples.
+template <class Model>
+bool score(const Samples& samples, int64_t count, real* weights, real* frozen_weights, real* statistics, real* scores) {
   using Out = typename Model::Out;
-  constexpr int ROOM = least(samples_at_once<Model>(), 48);
+  const int capacity = least(least(samples_at_once<Model>(), 48), count);
   out_of_memory = false;
   Reader reader(samples);
-  Model model(Room{ROOM, false});
-  Buffer<> w(Model::SIZE), inputs(ROOM * Model::In::SIZE);
+  Model model{Capacity{capacity, false}};
+  Buffer<> w(Model::SIZE), scratch(Model::SCRATCH);
+  const Frozen<Model> frozen(frozen_weights);
   if (out_of_memory) return false;
   Model::template convert<true>(weights, w);
-  for (int64_t first = 0; first < count; first += ROOM) {
-    const int size = least(ROOM, count - first);
-    for (int s = 0; s < size; s++) reader.read(first + s, nullptr, inputs + s * Model::In::SIZE);
-    const real* outputs = model.forward(w, inputs, size);
+  for (int64_t first = 0; first < count; first += capacity) {
+    const int size = least(capacity, count - first);
+    for (int s = 0; s < size; s++) reader.read(first + s, nullptr, model.inputs() + s * Model::In::SIZE);
+    model.forward(w, {size, Pass::SCORING, scratch, frozen, statistics, nullptr, 0});
     for (int s = 0; s < size; s++)
-      std::memcpy(scores + (first + s) * Out::CHANNELS, outputs + s * Out::SIZE, Out::CHANNELS * sizeof(real));
+      std::memcpy(scores + (first + s) * Out::CHANNELS, model.scores() + s * Out::SIZE, Out::CHANNELS * sizeof(real));
   }
   return true;
 }
@@ -163,13 +244,15 @@ template <class In> int32_t input_place(int place) {
 }
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-#define EXPORT_MODEL(Model, Loss)                                                                 \
-  EXPORT bool train_client(const Samples* samples, const Settings* settings, Client* client) {    \
-    return train<Model, Loss>(*samples, *settings, *client);                                      \
-  }                                                                                               \
-  EXPORT bool score_samples(const Samples* samples, int64_t count, real* weights, real* scores) { \
-    return score<Model>(*samples, count, weights, scores);                                        \
-  }                                                                                               \
-  EXPORT void place_inputs(int32_t* places, int64_t count) {                                      \
-    for (int64_t i = 0; i < count; i++) places[i] = input_place<Model::In>(places[i]);            \
+#define EXPORT_MODEL(Model, Loss)                                                                                  \
+  EXPORT bool train_clients(const Samples* samples, const Settings* settings, const Shared* shared, Client* first, \
+                            int64_t count) {                                                                       \
+    return train<Model, Loss>(*samples, *settings, *shared, first, count);                                         \
+  }                                                                                                                \
+  EXPORT bool score_samples(const Samples* samples, int64_t count, real* weights, real* frozen, real* statistics,  \
+                            real* scores) {                                                                        \
+    return score<Model>(*samples, count, weights, frozen, statistics, scores);                                     \
+  }                                                                                                                \
+  EXPORT void place_inputs(int32_t* places, int64_t count) {                                                       \
+    for (int64_t i = 0; i < count; i++) places[i] = input_place<Model::In>(places[i]);                             \
   }

@@ -5,7 +5,7 @@
 
 // Mirrors `Settings` in interface.py. A clip_norm of 0 clips nothing.
 struct Settings {
-  double lr, rho, clip_norm, weight_decay, momentum, pull, beta1, beta2, eps;
+  double rho, clip_norm, weight_decay, momentum, pull, beta1, beta2, eps;
   int64_t adaptive;
   enum : int64_t { SGD, NESTEROV, ADAM, ADAMW } optimizer;
 
@@ -49,10 +49,10 @@ inline real shift_by_gradient(const Settings& settings, const real* y, real* g, 
 
 // Moves the weights y by one step, along direction(place, d, weights).
 template <class Direction>
-void move(const Settings& settings, const Terms terms, real* y, const real* g, int size, Direction direction) {
+void move(const Settings& settings, real lr, const Terms terms, real* y, const real* g, int size, Direction direction) {
   const double norm = settings.clip_norm ? std::sqrt(squared_norm(g, 0, size)) : 0;
   const real scale = norm <= settings.clip_norm ? 1 : settings.clip_norm / norm;
-  const real lr = settings.lr, pull = settings.pull;
+  const real pull = settings.pull;
   const real decay = settings.optimizer == Settings::ADAMW ? 0 : settings.weight_decay;
   for (int i = 0; i < size; i += LANES) {
     const Vector before = load(y + i);
@@ -68,12 +68,12 @@ void move(const Settings& settings, const Terms terms, real* y, const real* g, i
 }
 
 // One step of the optimizer, as in optimizers.py.
-inline void descend(const Settings& settings, const Terms terms, OptimizerState state, real* y, const real* g,
+inline void descend(const Settings& settings, real lr, const Terms terms, OptimizerState state, real* y, const real* g,
                     int size) {
   if (!settings.is_adam()) {
     const real momentum = settings.momentum;
     const bool nesterov = settings.optimizer == Settings::NESTEROV;
-    return move(settings, terms, y, g, size, [=](int i, Vector d, Vector) INLINED {
+    return move(settings, lr, terms, y, g, size, [=](int i, Vector d, Vector) INLINED {
       if (!state.first) return d;
       const Vector velocity = d + momentum * load(state.first + i);
       store(state.first + i, velocity);
@@ -84,7 +84,7 @@ inline void descend(const Settings& settings, const Terms terms, OptimizerState 
   const real share1 = 1 - std::pow(settings.beta1, state.steps), share2 = 1 - std::pow(settings.beta2, state.steps);
   const real eps = settings.eps, decay = settings.optimizer == Settings::ADAMW ? settings.weight_decay : 0;
   const real unbias1 = 1 / share1, unbias2 = 1 / share2;
-  move(settings, terms, y, g, size, [=](int i, Vector d, Vector weights) INLINED {
+  move(settings, lr, terms, y, g, size, [=](int i, Vector d, Vector weights) INLINED {
     Vector first = beta1 * load(state.first + i) + rest1 * d, second = beta2 * load(state.second + i) + rest2 * d * d;
     store(state.first + i, first);
     store(state.second + i, second);

@@ -2,14 +2,18 @@
 // The file that includes these headers first defines `real` as float or double.
 #pragma once
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <initializer_list>
 #include <type_traits>
 #include <utility>
 
 #define INLINED __attribute__((always_inline))
+#define COMPILED_ONCE __attribute__((noinline))  // for all layers of the same shapes
 #define FOR_UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
+#define UNROLLED_BY_4 _Pragma("GCC unroll 4")
 #define UNROLLED_BY_8 _Pragma("GCC unroll 8")
 #define ROLLED _Pragma("GCC unroll 1")
 #define VECTORISED _Pragma("omp simd")
@@ -45,6 +49,11 @@ template <class T, class V> INLINED inline void store(T* to, V value) {
 
 constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int most(int a, int b) { return a > b ? a : b; }
+constexpr Index largest_of(std::initializer_list<Index> sizes) {
+  Index result = 0;
+  for (Index size : sizes) result = size > result ? size : result;
+  return result;
+}
 constexpr int parts(int total, int size) { return (total + size - 1) / size; }
 constexpr int padded(int count) { return parts(count, LANES) * LANES; }
 
@@ -77,16 +86,16 @@ template <class T> void clear(T* values, Index count) { std::memset(values, 0, c
 
 static thread_local bool out_of_memory;
 
-// Aligned memory that starts as zeros. Its user checks `out_of_memory` before touching it.
+// Aligned memory with one owner, which starts as zeros. Its user checks `out_of_memory` before touching it.
 template <class T = real> class Buffer {
   void* memory = nullptr;
 
  public:
   explicit Buffer(Index count) {
     if (count && posix_memalign(&memory, 64, count * sizeof(T))) out_of_memory = true;
-    else if (count) clear((T*)memory, count);
+    else if (count) std::memset(memory, 0, count * sizeof(T));
   }
-  Buffer(const Buffer&) = delete;
+  Buffer(Buffer&& other) noexcept : memory(std::exchange(other.memory, nullptr)) {}
   ~Buffer() { std::free(memory); }
   operator T*() const { return (T*)memory; }
 };
@@ -100,7 +109,7 @@ template <int FIRST, int... I> INLINED inline Vector interleave(Vector a, Vector
 #endif
 }
 
-__attribute__((noinline)) static void transpose_square(Vector* rows) {
+INLINED inline void transpose_square(Vector* rows) {
   constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
   Vector now[LANES], next[LANES];
   FOR_UNROLLED (i, LANES) now[i] = rows[i];
@@ -121,9 +130,9 @@ template <class From, class To> void transpose(int rows, int columns, From from,
       const int height = least(LANES, rows - row), width = least(LANES, columns - column);
       if (height == LANES && width == LANES) {
         Vector square[LANES];
-        for (int i = 0; i < LANES; i++) square[i] = load(from(row + i) + column);
+        FOR_UNROLLED (i, LANES) square[i] = load(from(row + i) + column);
         transpose_square(square);
-        for (int i = 0; i < LANES; i++) store(to(column + i) + row, square[i]);
+        FOR_UNROLLED (i, LANES) store(to(column + i) + row, square[i]);
         continue;
       }
       for (int j = column; j < column + width; j++)
@@ -138,3 +147,7 @@ template <class T> struct Rows {
   T* operator()(int row) const { return first + row * stride; }
 };
 template <class T> Rows(T*, Index) -> Rows<T>;
+
+COMPILED_ONCE inline void transpose_rows(int rows, int columns, Rows<const real> from, Rows<real> to) {
+  transpose(rows, columns, from, to);
+}
