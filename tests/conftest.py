@@ -2,8 +2,6 @@ import compileall
 import gc
 import logging
 import os
-from collections import defaultdict
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -63,13 +61,7 @@ def _quiet_log():
 
 
 def pytest_collection_modifyitems(items):
-    """Leaves out every second case of a `halved` test, and gives each test its tier's timeout, which none needs."""
-    seen = defaultdict(count)
-    items[:] = [
-        item
-        for item in items
-        if FULL or not item.get_closest_marker("halved") or next(seen[item.function]) % 2 == 0
-    ]
+    """Gives each test its tier's timeout, which none needs."""
     for item in items:
         tier = item.path.relative_to(Path(__file__).parent).parts[0]
         item.add_marker(pytest.mark.timeout(TIMEOUTS[tier] * (10 if FULL else 1)))

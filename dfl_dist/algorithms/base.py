@@ -7,6 +7,7 @@ from dfl_dist.federation.state import State
 
 if TYPE_CHECKING:
     from dfl_dist.federation.verbs import Federation
+    from dfl_dist.topology import Topology
 
 
 class Algorithm:
@@ -36,6 +37,10 @@ class Algorithm:
     # For the memory check: how many tensors of the model's size each client keeps, and needs besides to train.
     models_kept: ClassVar[float] = 1
     models_while_training: ClassVar[float] = 0
+
+    def choose_keys(self, topology: "Topology | None") -> dict[str, Any]:
+        """Settle those of its own keys that were left to the graph. The run records the values."""
+        return {}
 
     def init(self, fed: "Federation") -> State:
         return State(clients={"x": fed.for_each_client(fed.initial)})

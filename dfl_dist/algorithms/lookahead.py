@@ -13,6 +13,7 @@ from dfl_dist.algorithms.gossip import DFedSAM
 
 if TYPE_CHECKING:
     from dfl_dist.federation.verbs import Federation
+    from dfl_dist.topology import Topology
 
 log = logging.getLogger(__name__)
 
@@ -30,22 +31,27 @@ class OledFL(DFedSAM):
     def __init__(self, beta: Annotated[float, Field(ge=0, le=1e38)] | None = None) -> None:
         self.beta = beta
 
-    def init(self, fed: Federation) -> State:
-        limits = [(1 - abs(v) ** 2) / abs(1 - v) ** 2 for v in fed.eigenvalues() if abs(1 - v) > 1e-6]
+    def choose_keys(self, topology: Topology | None) -> dict[str, float]:
+        values = topology.eigenvalues() if topology else ()
+        limits = [(1 - abs(v) ** 2) / abs(1 - v) ** 2 for v in values if abs(1 - v) > 1e-6]
         limit = max(min(limits, default=math.inf), 0)
-        self._beta = self.beta if self.beta is not None else 0.2 if limit > 0.2 + 1e-9 else 0.9 * limit
-        if self.beta is None and self._beta < 0.2:
-            log.info("oledfl takes beta=%.3g, since this graph is stable only below %.3g", self._beta, limit)
-        elif self._beta > limit * (1 - 1e-9):
+        if self.beta is None:
+            self.beta = 0.2 if limit > 0.2 + 1e-9 else round(0.9 * float(limit), 6)
+            if self.beta < 0.2:
+                log.info("oledfl takes beta=%g, since this graph is stable only below %.3g", self.beta, limit)
+        elif self.beta > max(limit * (1 - 1e-9), 0):
             log.warning(
                 "oledfl is stable on this graph only for beta below %.3g, so with beta=%g the clients may drive "
                 "each other apart. Lower beta, or raise Q",
                 *(limit, self.beta),
             )
+        return {"beta": self.beta}
+
+    def init(self, fed: Federation) -> State:
         return State(clients={name: fed.for_each_client(fed.initial) for name in "xz"})
 
     def round(self, fed: Federation, state: State) -> None:
         x, z = state.clients["x"], state.clients["z"]
         active = fed.active[:, None].to(x.dtype)  # an absent client keeps its x and its z
-        fed.train(z.lerp_(x, active * (1 + self._beta)))
+        fed.train(z.lerp_(x, active * (1 + (self.beta or 0))))
         fed.gossip(x.lerp_(z, active))

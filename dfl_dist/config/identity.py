@@ -97,7 +97,7 @@ def hash_of(keys: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -
 def recorded_hashes(run: Mapping[str, Any], objects: Mapping[str, Any] | None = None) -> list[str]:
     """The hashes that ask for a stored run. A key that the run filled in itself may be left open, or be given."""
     keys = recorded_keys(run)
-    choices = product(*([(name, _DEFAULTS[name]), (name, keys[name])] for name in run["filled"]))
+    choices = product(*([(name, _DEFAULTS.get(name)), (name, keys[name])] for name in run["filled"]))
     return [hash_of(keys | dict(choice), objects) for choice in choices]
 
 

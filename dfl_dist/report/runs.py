@@ -52,6 +52,7 @@ class _Summary(BaseModel):
     best_metric: str | None = None
     best_round: int | None = None
     out_of_patience: bool = False
+    personal_is_estimate: bool = False
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Run:
     best_metric: str | None = None
     best_round: int | None = None  # where that line is the best one, and not the last evaluated
     top_eigenvalue: float | None = None
+    personal_is_estimate: bool = False  # from the client's classes, and not measured on samples of its own
     counted: bool = False  # whether it enters its group's mean
 
     @cached_property
@@ -128,10 +130,26 @@ def find_runs(roots: Sequence[Path]) -> list[Run]:
         )
     base = os.path.commonpath([folder.parent for folder in folders])
     # A file name need not be valid UTF-8, but the page and the CSV must be.
-    return [
+    runs = [
         _read_run(folder, os.fsencode(folder.relative_to(base)).decode(errors="replace"))
         for folder in sorted(folders)
     ]
+    if any(run.lines and not run.personal_is_estimate for run in runs):
+        for run in runs:
+            _drop_estimates(run)
+    return runs
+
+
+def _drop_estimates(run: Run) -> None:
+    """Estimates and measurements must be neither averaged nor compared."""
+    if not run.personal_is_estimate:
+        return
+    run.notes.append(
+        "its personal metrics are left out: they are estimates, and those of other runs are measured"
+    )
+    for values in (*run.lines, run.final, *run.clients.values()):
+        for name in [name for name in values if name.startswith("personal_") and "_val_" not in name]:
+            del values[name]
 
 
 def _run_folders(root: Path, seen: set[str]) -> Iterator[Path]:
@@ -166,6 +184,7 @@ def _read_run(folder: Path, name: str) -> Run:
         run.sources = {part: text for part, text in summary.sources.items() if part != "first weights"}
         run.task, run.measure = summary.task, summary.headline.rpartition("_")[2]
         run.keys["task"] = run.task  # in place of auto
+        run.personal_is_estimate = summary.personal_is_estimate
         reading = METRICS
         _add_lines(run, summary)
     except (OSError, ValueError, KeyError) as error:

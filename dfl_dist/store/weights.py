@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,16 @@ from torch import Tensor
 from dfl_dist.errors import InputError
 from dfl_dist.store import migration
 from dfl_dist.store.checkpoint import SHARED, Checkpoint, decode, encode, list_checkpoints
-from dfl_dist.store.folder import BEST, FORMAT_VERSION, MODEL, is_live, read_summary, write_atomically
+from dfl_dist.store.folder import (
+    BEST,
+    FORMAT_VERSION,
+    MODEL,
+    SUMMARY,
+    is_live,
+    read_summary,
+    summary_as_written,
+    write_atomically,
+)
 from dfl_dist.store.frozen import checksum, read_frozen
 from dfl_dist.store.manifest import Damaged, require_known_format
 
@@ -48,7 +58,22 @@ def read_model(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             f"{file} is damaged: it fails its checksum. Copy it again, or repeat the run's `dfl-dist train` "
             "command, which writes it anew from the last checkpoint."
         )
+    summary = summary_as_written(file.parent) if file.name in (MODEL, BEST) else None
+    if summary and (own := summary.get("model_checksums")) and about.get("sha256") not in own:
+        raise InputError(
+            f"{file} is not the model of the run in its folder. Copy the right one, or repeat the run's "
+            "`dfl-dist train` command, which writes it anew from the last checkpoint."
+        )
     return weights, migration.model_metadata(about)
+
+
+def model_checksums(out: Path) -> list[str | None]:
+    """Those that the run's model files hold. A run's last summary lists them, which ties the files to it."""
+    found = []
+    for name in (MODEL, BEST):
+        with suppress(OSError, SafetensorError), safe_open(out / name, "pt") as opened:
+            found.append(json.loads((opened.metadata() or {}).get("sha256", "null")))
+    return found
 
 
 def _checksum(tensors: Mapping[str, Tensor], texts: Mapping[str, str]) -> str:
@@ -60,6 +85,11 @@ def _checksum(tensors: Mapping[str, Tensor], texts: Mapping[str, str]) -> str:
 def summary_of_model(out: Path, best: bool = False) -> dict[str, Any]:
     """The summary of a run whose model is there to be used. The best one outlives a divergence or a failure."""
     summary = read_summary(out)
+    if summary is None and (out / SUMMARY).exists():
+        raise InputError(
+            f"{out / SUMMARY} is damaged. Copy it again, or repeat the run's `dfl-dist train` command, which "
+            "writes it anew from the last checkpoint."
+        )
     if summary is None:
         raise InputError(f"{out} holds no run. Give the folder that has its summary.json.")
     require_known_format(summary, out)

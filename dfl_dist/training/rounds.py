@@ -19,7 +19,7 @@ from dfl_dist.local.network import Buffers
 from dfl_dist.messages.messenger import NothingArrived
 from dfl_dist.store import folder
 from dfl_dist.store.checkpoint import Checkpoint
-from dfl_dist.store.weights import save_model
+from dfl_dist.store.weights import model_checksums, save_model
 from dfl_dist.training.evaluation.monitor import Monitor, is_due, storable
 from dfl_dist.training.logs.progress import display, shown_metrics
 from dfl_dist.training.preparation.plan import Plan
@@ -195,6 +195,7 @@ class Rounds:
             save_model(
                 record.out / folder.MODEL, rank.network.state_dict(*mean), self._about | {"round": self.done}
             )
+            record.summary["model_checksums"] = model_checksums(record.out)
         record.update("finished" if finished else "interrupted")
         if rank.world.are_sites:
             rank.world.gather(None)  # no site gives up a checkpoint until all have their result

@@ -202,7 +202,7 @@ def _changes(stored: Mapping[str, Any], keys: Mapping[str, Any], out: Path) -> d
     had_estimates = is_plain and not (
         keys["target_column"] or keys["text_column"] or keys["partition"] == "natural"
     )
-    return {"on_resuming": [_PERSONAL_METRICS] if had_estimates else []}
+    return {"on_resuming": [_PERSONAL_METRICS], "personal_is_estimate": True} if had_estimates else {}
 
 
 def _table(stored: Mapping[str, Any], keys: Mapping[str, Any], out: Path) -> dict[str, Any]:
@@ -230,10 +230,8 @@ def _identity(stored: dict[str, Any], out: Path, may_import: bool) -> dict[str, 
     is_table = bool(keys["target_column"] or keys["text_column"])
     asked = _config_beside(out)
     filled = _filled(keys, is_table, asked)
-    if (
-        keys["algorithm"] == "oledfl" and "beta" not in asked and names.get("beta") == "algorithm.beta"
-    ):  # its default now suits the graph
-        keys["algorithm.beta"] = None
+    if keys["algorithm"] == "oledfl" and keys.get("algorithm.beta") == 0.2:  # the default now suits the graph
+        filled.append("algorithm.beta")
     for name, default in {"lr": 0.1, "gossip_lr": 1, "attack_scale": 1}.items():  # a run now chooses these
         if keys[name] == default and name in idle_keys(keys):
             keys[name] = Keys.model_fields[name].default

@@ -12,7 +12,7 @@ from dfl_dist import __version__, algorithms
 from dfl_dist.comm.placement import Placement
 from dfl_dist.comm.world import World
 from dfl_dist.config import Config, plugins
-from dfl_dist.config.identity import describe_keys, hash_of, objects_of, recorded_hashes
+from dfl_dist.config.identity import describe_keys, hash_of, objects_of, recorded_hashes, recorded_keys
 from dfl_dist.config.keys import FROM_PYTHON
 from dfl_dist.config.settings import select
 from dfl_dist.data.dataset import Dataset
@@ -131,7 +131,8 @@ def _plan(
     stored = None if resolved.overwrite else stored_identity(out)
     if sites and not all(sites.gather(stored is not None)):
         stored = None  # all sites must take the same steps in reading their data
-    algorithm, gossips = algorithms.build(resolved), "topology" not in algorithms.ignored_keys(resolved)
+    algorithm = algorithms.build(_with_recorded_choices(resolved, stored))
+    gossips = "topology" not in algorithms.ignored_keys(resolved)
     matrix = read_graph(resolved.topology, objects["topology"]) if gossips else None
     base = open_base(resolved.model, stored)
     initial = (
@@ -156,6 +157,8 @@ def _plan(
     config = _with_recorded_choices(config, stored)
     config = config.updated({"lr": stable_lr(config, data)}) if config.lr is None else config
     topology = Topology(select(config, GraphSettings), matrix) if gossips else None
+    chosen, own = algorithm.choose_keys(topology), config.keys_of("algorithm")
+    config = config.updated({f"algorithm.{name}": chosen[name] for name in chosen.keys() & own.keys()})
     messages = MessageRules(
         config, topology, TASKS[data.dataset.task](data.dataset.classes), algorithm.refuses
     )
@@ -163,10 +166,10 @@ def _plan(
     with seeded(config.seed), torch.enable_grad():
         model, data = prepare_model(config, data, objects["model"], base, initial, stored)
     module = None if objects["model"] is None else describe_module(objects["model"])
-    schema = data.dataset.encoding
+    schema, asked = data.dataset.encoding, resolved.in_full()
     identity = {
         **describe_keys(config),
-        "filled": [name for name, value in vars(config).items() if value != getattr(resolved, name)],
+        "filled": [name for name, value in config.in_full().items() if value != asked.get(name, value)],
         "fingerprints": {
             "dataset": data.dataset.fingerprint,
             "topology": topology.fingerprint if topology else None,
@@ -214,5 +217,9 @@ def _has_rare_class(task: Task, data: FederatedData) -> bool:
 
 def _with_recorded_choices(config: Config, stored: dict[str, Any] | None) -> Config:
     """A run that goes on keeps the values that it chose for the keys that are still left to it."""
-    left = [name for name in stored["filled"] if getattr(config, name) is None] if stored else []
-    return config.updated({name: stored["resolved"][name] for name in left}) if stored and left else config
+    left = [
+        name
+        for name, value in config.in_full().items()
+        if value is None and name in (stored or {}).get("filled", ())
+    ]
+    return config.updated({name: recorded_keys(stored)[name] for name in left}) if stored and left else config

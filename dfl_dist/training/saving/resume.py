@@ -106,8 +106,8 @@ def check_earlier_run(out: Path, identity: Mapping[str, Any], fixed_rounds: bool
     if stored.get("split") not in (None, identity["split"]):
         versions = ", ".join(f"{name} {version}" for name, version in stored["split_by"].items())
         raise InputError(
-            f"out: {out} lacks a whole {folder.SPLIT}, and these versions deal other samples to its clients. "
-            f"Restore that file, or resume with {versions}. {_CURE}"
+            f"out: {out} lacks its own whole {folder.SPLIT}, and would deal other samples to its clients. "
+            f"Restore that file, or delete it and resume with {versions}. {_CURE}"
         )
     return False
 

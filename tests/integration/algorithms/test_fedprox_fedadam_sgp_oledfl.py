@@ -1,5 +1,6 @@
 """FedProx, the adaptive servers, push-sum and OledFL: against the float64 loop, and against what theory says."""
 
+import json
 import logging
 import re
 import shutil
@@ -126,14 +127,29 @@ def test_by_default_oledfl_agrees_also_on_a_graph_that_allows_little_lookahead(c
     assert spreads[1] < spreads[0] and "drive each other apart" not in caplog.text
 
 
-class _Graph:
-    """As much of a federation as OledFL's start needs."""
+def test_the_beta_that_oledfl_chose_is_recorded_and_the_run_is_found_with_or_without_it():
+    np.save("halves.npy", 0.05 * np.eye(6) + np.kron([[0, 1], [1, 0]], np.full((3, 3), 0.95 / 3)))
+    config = dfl_dist.Config(
+        algorithm="oledfl",
+        topology="halves.npy",
+        model="linear",
+        dataset="digits",
+        local_steps=1,
+        rounds=1,
+        engine="eager",
+    )
+    out = dfl_dist.train(config).out
+    beta = json.loads((out / "summary.json").read_text())["resolved"]["beta"]
+    assert beta == pytest.approx(0.9 * 0.1 / 1.9, abs=1e-6)
+    assert (
+        dfl_dist.train(config.replace(rounds=2)).out
+        == dfl_dist.train(config.replace(rounds=3, beta=beta)).out
+        == out
+    )
 
-    initial, for_each_client = None, staticmethod(lambda value: value)
 
-    def __init__(self, **keys):
-        self.topology = Topology(dfl_dist.Config(**{"Q": 1} | keys))
-        self.eigenvalues = self.topology.eigenvalues
+def graph_of(**keys):
+    return Topology(dfl_dist.Config(**{"Q": 1} | keys))
 
 
 @pytest.mark.parametrize(
@@ -152,11 +168,11 @@ class _Graph:
     ids=lambda keys: "-".join(map(str, keys.values())),
 )
 def test_the_bound_is_where_a_round_begins_to_magnify_disagreement(keys, caplog):
-    graph, identity = _Graph(**keys), np.eye(keys["clients"])
+    graph, identity = graph_of(**keys), np.eye(keys["clients"])
     product = identity
-    for step in graph.topology.accelerated(1):
+    for step in graph.accelerated(1):
         product = step @ product
-    OledFL(1e6).init(graph)
+    OledFL(1e6).choose_keys(graph)
     limit = float(re.search(r"beta below (\S+),", caplog.text)[1])
     below, above = (
         np.abs(np.linalg.eigvals(product + beta * (product - identity))).max()
@@ -167,7 +183,7 @@ def test_the_bound_is_where_a_round_begins_to_magnify_disagreement(keys, caplog)
 
 @pytest.mark.parametrize("keys", [{"clients": 1}, {"clients": 1001, "topology": "exponential"}])
 def test_no_bound_is_claimed_where_there_is_none_to_measure(keys, caplog):
-    OledFL(5).init(_Graph(**keys))
+    OledFL(5).choose_keys(graph_of(**keys))
     assert "oledfl" not in caplog.text
 
 

@@ -171,7 +171,6 @@ def weight_norm():
         (weight_norm, None, 1),
     ],
 )
-@pytest.mark.halved
 def test_an_ordinary_model_trains_rightly_with_auto(build, engine, ranks):
     """`engine` must train it. `batched` is named, since auto takes it only for more clients on a rank."""
     reads_tokens = isinstance(build, type) and issubclass(build, Tokens)

@@ -180,6 +180,17 @@ def test_a_table_run_resumes_on_its_own_rows_even_without_its_encoding(was_kille
     assert "weight: {type: number, unit: kg" in Path("table/schema.yaml").read_text()
 
 
+@pytest.mark.parametrize("has_new_run", [False, True])
+def test_the_report_never_mixes_estimated_personal_metrics_with_measured_ones(has_new_run):
+    unpack(RELEASE_2 / "defaults")
+    shutil.copy(RELEASE_2 / "data.npz", ".")
+    if has_new_run:
+        run("train", "--dataset=data.npz", "--model=linear", "--clients=3", "--rounds=1", "--engine=eager")
+    run("report", "runs", "--out=report")
+    with_figure = [row["run"][:4] for row in rows("report/results.csv") if row["personal_accuracy"]]
+    assert with_figure == (["dfed"] if has_new_run else ["fedp", "oled"])
+
+
 def test_the_report_gives_the_figures_that_it_gave():
     unpack(RELEASE_2)
     expected = {row["run"]: row for row in rows(RELEASE_2 / "expected-results.csv")}

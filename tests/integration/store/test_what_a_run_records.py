@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load
 from using_runs import command
 
 import dfl_dist
@@ -72,7 +73,7 @@ def test_a_lost_split_is_drawn_again_and_checked(monkeypatch):
     assert train(rounds=2, out="run").status == "finished"
     file.unlink()
     monkeypatch.setattr(partition, "generator", lambda *_: np.random.default_rng(1))
-    with pytest.raises(dfl_dist.InputError, match=r"lacks a whole split\.npz"):
+    with pytest.raises(dfl_dist.InputError, match=r"lacks its own whole split\.npz"):
         train(rounds=3, out="run")
 
 
@@ -101,6 +102,25 @@ def test_a_damaged_model_is_refused_by_name_and_written_anew(file):
     torch.testing.assert_close(
         dfl_dist.load_model(out, best=file == folder.BEST).state_dict(), whole, rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("file", [folder.MODEL, folder.BEST])
+def test_the_model_of_another_run_is_refused_and_the_own_one_written_anew(file):
+    out, other = (train(rounds=2, best_metric="val_loss", seed=n, out=f"run{n}").out for n in (0, 1))
+    own = (out / file).read_bytes()
+    (out / file).write_bytes((other / file).read_bytes())
+    with pytest.raises(dfl_dist.InputError, match=f"{file} is not the model of the run"):
+        dfl_dist.load_model(out, best=file == folder.BEST)
+    train(rounds=2, best_metric="val_loss", out="run0")
+    torch.testing.assert_close(load((out / file).read_bytes()), load(own), rtol=0, atol=0)
+
+
+def test_a_damaged_summary_is_named_and_written_anew():
+    file = train(rounds=2, out="run").out / folder.SUMMARY
+    file.write_bytes(file.read_bytes()[:50])
+    with pytest.raises(dfl_dist.InputError, match=r"summary\.json is damaged"):
+        dfl_dist.load_model("run")
+    assert train(rounds=2, out="run").status == "finished" and dfl_dist.load_model("run")
 
 
 def test_a_run_finds_its_data_and_code_from_any_directory(monkeypatch):
