@@ -13,8 +13,8 @@ from dfl_dist.doctor.findings import Finding
 from dfl_dist.doctor.machine import compiler
 from dfl_dist.errors import RunError, brief
 from dfl_dist.local.arithmetic import tensor_float, tuning_convolutions
-from dfl_dist.local.chain import Malfunction, Unsuitable
 from dfl_dist.local.engine import Engine, Workload
+from dfl_dist.local.layers import Malfunction, Unsuitable
 from dfl_dist.local.registry import ENGINES
 from dfl_dist.local.replay import GPU_STREAMS
 from dfl_dist.local.work_space import TrainingCall

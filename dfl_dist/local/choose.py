@@ -35,6 +35,7 @@ WORTH_COMPILING_SECONDS = 5.0  # of a whole run
 _QUICKLY_COMPILED_CALLS = 25  # a model of more calls takes longer to compile, about in proportion
 WORTH_COMPILING_GPU_SECONDS = 600.0  # torch.compile takes about a minute, which a gain of a tenth then repays
 _WORTH_THREADS_SECONDS = 0.3  # of a round
+_NATIVE_DENSE_BYTES = 2**24  # of a model whose work is mostly in Linear layers
 # `batched` saves only torch's overhead of each call, and has nearly twice eager's. By benchmarks.engines --rule:
 _BATCHED_WEIGHTS, _BATCHED_MULTIPLICATIONS, _BATCHED_CLIENTS = 2**17, 1e7, 3
 
@@ -158,6 +159,9 @@ class EngineChoice:
             depth = 0 if isinstance(graphs := network.traits.graphs, str) else len(graphs[0].calls)
             if self._length.seconds < WORTH_COMPILING_SECONDS * max(depth / _QUICKLY_COMPILED_CALLS, 1):
                 raise Unsuitable("the run is too short to repay compiling")
+            is_dense = network.traits.multiplications < 2 * network.layout.size
+            if is_dense and network.initial.nbytes > _NATIVE_DENSE_BYTES:
+                raise Unsuitable("torch is faster for Linear layers that are this large")
         if name == "batched" and not network.traits.unbatchable:
             counts = work.samples.counts
             multiplications = network.traits.multiplications * min(work.sampling.batch_size, counts.max())

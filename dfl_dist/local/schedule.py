@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from dfl_dist.data.batches import PADDING, Batch, DeviceSamples
 from dfl_dist.data.inputs import PIECE_BYTES, Inputs, Source, each, samples_in
 from dfl_dist.randomness import generator
 
+_Count = TypeVar("_Count", int, np.ndarray)
 _PADDED_AT_ONCE = 2**18  # places for samples, in the steps that are on the device at one time
 
 
@@ -45,7 +47,7 @@ class Sampling:
     def _steps_an_epoch(self, samples: np.ndarray) -> np.ndarray:
         return -(-self._used_an_epoch(samples) // self.batch_size)
 
-    def _used_an_epoch(self, samples: np.ndarray) -> np.ndarray:
+    def _used_an_epoch(self, samples: _Count) -> _Count:
         """`drop_last` leaves out a short last batch, unless it is the only one."""
         return samples - samples % self.batch_size * (self.drop_last & (samples > self.batch_size))
 
@@ -55,7 +57,7 @@ class Sampling:
     def batches(self, client: int, samples: int, steps: int) -> np.ndarray:
         """The client's sample numbers, one row for each step, with -1 after the end of a short batch."""
         width = min(self.batch_size, samples)
-        used = int(self._used_an_epoch(np.array(samples)))
+        used = self._used_an_epoch(samples)
         per_epoch = -(-used // width)
         order = np.full((-(-steps // per_epoch), per_epoch * width), -1)
         rng = self.rng("batches", client)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_int64, c_void_p
@@ -23,6 +24,7 @@ from dfl_dist.local.native.source import Vectors, loss_type, write_source
 from dfl_dist.local.network import Network
 from dfl_dist.local.optimizers import share
 from dfl_dist.local.work_space import TrainingCall
+from dfl_dist.machine import memory_bytes
 from dfl_dist.models.copying import tensors_of
 from dfl_dist.tasks.losses import Balanced
 
@@ -75,6 +77,7 @@ class NativeEngine(Engine):
         super().__init__("native", work)
         self._library = load_library(native_source(work))
         self._library.train_clients.restype = self._library.score_samples.restype = ctypes.c_bool
+        self._library.work_space.restype = c_int64
         model, network = work.layers(), work.network
         self._model, self._vectors = model, _vectors(network, model)
         self._dropouts = [layer for layer in model.layers if "dropout" in layer.kind]
@@ -84,12 +87,24 @@ class NativeEngine(Engine):
         self._labels = self._vector(labels) if labels.is_floating_point() else labels
         self._places = self._input_places(model)
         self._class_weights = loss.weights[network.dtype] if isinstance(loss, Balanced) else None
+        self._threads = self._threads_that_fit()
         try:
             self._scores_too = work.layers(training=False) == model.for_evaluation()
         except Unsuitable:
             self._scores_too = False
         if self._scores_too:
             self.scored_together = max(_SCORED_TOGETHER // math.prod(self._score_shape), _SCORED_BY_A_THREAD)
+
+    def _threads_that_fit(self) -> int:
+        """Each needs a work space and a few copies of the model. Their number does not change the result."""
+        work, network = self.work, self.work.network
+        batch = min(work.sampling.batch_size, int(self.counts.max()))
+        copies = 2 + bool(work.settings.rho) + len(self._state_vectors)
+        values = self._library.work_space(c_int64(batch)) + copies * network.layout.size
+        fitting = (
+            memory_bytes() // 2 // (values * network.dtype.itemsize)
+        )  # half is left to the rest of the run
+        return min(max(fitting, 1), work.threads.count)
 
     def objection(self, call: TrainingCall) -> str | None:
         if call.hooks.functions():
@@ -105,20 +120,16 @@ class NativeEngine(Engine):
         optimizer = interface.OPTIMIZERS.index(step.optimizer)
         settings = interface.Settings(*numbers, step.adam_eps, step.adaptive_sam, optimizer)
         frozen, statistics = self._constants()
-        threads = max(work.threads.count // max(len(call.rows), 1), 1)
-        shared = interface.Shared(
-            _address(self._class_weights),
-            frozen.data_ptr(),
-            ctypes.addressof(work.threads.abandoned),
-            threads,
-        )
+        stop, sharing = ctypes.addressof(work.threads.abandoned), self._threads // max(len(call.rows), 1)
+        shared = interface.Shared(_address(self._class_weights), frozen.data_ptr(), stop, max(sharing, 1))
         steps = call.sampling.step_counts(self.counts[np.asarray(call.rows, dtype=int)]).tolist()
         trained, losses = call.hooks.trained(work.network), np.zeros(len(call.rows))
+        running = threading.Semaphore(self._threads)
 
         def train_group(members: list[int]) -> None:
             samples = self._describe(example_of(work.samples.x), self._labels, call.sampling.augment)
             clients, drawn = (interface.Client * len(members))(), []  # C++ has only the addresses of `drawn`
-            with ExitStack() as stack:
+            with running, ExitStack() as stack:
                 for member, client in zip(members, clients, strict=True):
                     drawn.append(self._draw_batches(call, member, steps[member], samples, client, stack))
                     stack.enter_context(self._weights(call, member, trained, client))
@@ -135,14 +146,11 @@ class NativeEngine(Engine):
         """The longest clients first. Samples that are read on demand come for one client at a time."""
         order, work = self.longest_first(call), self.work
         limit = 1 if isinstance(work.samples.x, Source) else _GROUP_CLIENTS
-        limit, first = min(limit, math.ceil(len(order) / work.threads.count)), 0
+        limit, first = min(limit, math.ceil(len(order) / self._threads)), 0
         while first < len(order):
-            samples = steps[order[first]] * min(
-                call.sampling.batch_size, self.counts[call.rows[order[first]]]
-            )
-            size = min(
-                max(_GROUP_MULTIPLICATIONS // int(samples * work.network.traits.multiplications), 1), limit
-            )
+            width = min(call.sampling.batch_size, int(self.counts[call.rows[order[first]]]))
+            multiplications = steps[order[first]] * width * work.network.traits.multiplications
+            size = min(max(_GROUP_MULTIPLICATIONS // multiplications, 1), limit)
             yield order[first : first + size]
             first += size
 

@@ -73,9 +73,7 @@ class _Writer:
         self._members: list[str] = []
         self._conversions: dict[bool, list[str]] = {False: [], True: []}  # by whether the layer is frozen
         self._ends = {False: "0", True: "0"}  # of the weights so far, likewise
-        self._kernels: dict[
-            Stage, tuple[str, str, str]
-        ] = {}  # the member, its weights, its gradient's target
+        self._kernels: dict[Stage, tuple[str, str, str]] = {}  # the member, its weights, and its target
         self._needs_gradient: set[Stage] = set()
         self._dropouts = 0
 

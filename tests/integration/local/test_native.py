@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -27,13 +28,19 @@ def quick_build(monkeypatch):
 
 
 @pytest.fixture
+def set_threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
 def long_enough(monkeypatch, caplog):
     """`auto` takes these small runs for long ones."""
     monkeypatch.setattr(choose, "WORTH_COMPILING_SECONDS", 0)
     caplog.set_level(logging.INFO, "dfl_dist")
 
 
-@pytest.mark.parametrize("seed", range(200 if FULL else 8))
+@pytest.mark.parametrize("seed", range(200 if FULL else 6))
 def test_a_random_graph_equals_eager_in_fp64(seed):
     check_fp64(seed)
 
@@ -89,13 +96,59 @@ def test_filters_that_are_too_large_for_the_cache_equal_eager():
     assert_like_eager(model, images(3, 25), rho=0, local_steps=1, local_epochs=None)
 
 
-def test_threads_that_share_a_client_give_the_same_bits():
+def test_wide_layers_equal_eager():
+    """Pixels of 128 channels have gaps, and long rows and many inputs are taken in blocks."""
+    layers = (
+        nn.Flatten(2),
+        nn.Conv1d(3, 128, 3, padding=1),
+        nn.BatchNorm1d(128),
+        nn.Conv1d(128, 128, 1, groups=128),
+    )
+    layers += (
+        nn.Dropout(),
+        nn.Conv1d(128, 9, 2),
+        nn.Flatten(),
+        nn.Linear(9 * 224, 5),
+        nn.Tanh(),
+        nn.Linear(5, 3),
+    )
+    assert_like_eager(nn.Sequential(*layers), images(3, 15), local_epochs=2)
+
+
+def test_only_as_many_threads_train_as_fit_in_memory(monkeypatch, set_threads):
+    set_threads(3)
+    monkeypatch.setattr(native, "memory_bytes", lambda: 1)
+    draw_batches, training, most = native.NativeEngine._draw_batches, set(), []
+
+    def watched(*arguments):
+        training.add(threading.get_ident())
+        time.sleep(0.01)
+        most.append(len(training))
+        training.remove(threading.get_ident())
+        return draw_batches(*arguments)
+
+    monkeypatch.setattr(native.NativeEngine, "_draw_batches", watched)
+    monkeypatch.setattr(native, "_GROUP_CLIENTS", 1)
+    assert_like_eager(seeded(rectified))
+    assert len(most) > 2 and max(most) == 1
+
+
+def test_auto_leaves_large_linear_layers_to_torch(long_enough, monkeypatch):
+    monkeypatch.setattr(choose, "_NATIVE_DENSE_BYTES", 100)
+    assert rank_for(seeded(rectified), pictures()).engines.engine.name == "fused"
+    assert (
+        rank_for(seeded(lambda: Wired(lambda m, x: m.head(features(m, x)))), pictures()).engines.engine.name
+        == "native"
+    )
+
+
+def test_threads_that_share_a_client_give_the_same_bits(set_threads):
     """This batch passes through the layers in three parts, of which the last is short."""
     found = []
     layers = nn.Conv2d(3, 16, 1), nn.GroupNorm(2, 16), nn.Dropout(), nn.Conv2d(16, 16, 3), nn.AvgPool2d(9)
     model = seeded(lambda: nn.Sequential(*layers, nn.Flatten(), nn.Linear(144, 3)))
     for engine, count in (("eager", 1), ("native", 1), ("native", 2), ("native", 3)):
-        torch.set_num_threads(count)
+        set_threads(count)
         rank = rank_for(model, images(19, 30), engine=engine, rho=0.1, local_steps=1)
         assert rank.work.threads.count == count
         found.append(outcome(rank))

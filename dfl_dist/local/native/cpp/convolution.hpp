@@ -85,47 +85,50 @@ template <class In, class Out, class Down_, class Across_, bool HAS_BIAS> struct
   // A few channels cannot fill a tile, so a whole row of taps does, and reads the margin's zeros.
   static constexpr int JOINED = In::PACKED && INPUTS < 16 ? Across::KERNEL : 1;
   // Each tap reads the same pixels again, so they are taken in blocks that stay in the cache.
-  static constexpr int BLOCK_PIXELS = 256, BLOCK_ROWS = parts(BLOCK_PIXELS, Out::WIDTH);
-  static constexpr int BLOCK_SAMPLES = parts(BLOCK_PIXELS, Out::PIXELS);
+  static constexpr int BLOCK_PIXELS = 192, BLOCK_COLUMNS = parts(Out::WIDTH, parts(Out::WIDTH, BLOCK_PIXELS));
+  static constexpr int BLOCK_ROWS = most(BLOCK_PIXELS / Out::WIDTH, 1),
+                       BLOCK_SAMPLES = parts(BLOCK_PIXELS, Out::PIXELS);
 
   // x [samples][In] and dy [samples][Out] -> g, which is laid out like w
   COMPILED_ONCE static void weight_gradient(const real* x, const real* dy, real* g, int samples, Target to) {
     clear(g, W::BIAS);
-    for (int s = 0; s < samples; s += BLOCK_SAMPLES) {
-      const int count = least(BLOCK_SAMPLES, samples - s);
+    const int together = parts(samples, parts(samples, BLOCK_SAMPLES));
+    for (int s = 0; s < samples; s += together)
       for (int top = 0; top < Out::HEIGHT; top += BLOCK_ROWS)
-        for (int tap = 0; tap < TAPS; tap += JOINED)
-          add_block(x + s * In::SIZE, dy + s * Out::SIZE, g, count, top, tap);
-    }
+        for (int left = 0; left < Out::WIDTH; left += BLOCK_COLUMNS)
+          in_panels<OUTPUTS>([&](auto width, int first) {
+            for (int tap = 0; tap < TAPS; tap += JOINED)
+              add_block<width>(x + s * In::SIZE, dy + s * Out::SIZE + first, g + first * W::DEPTH,
+                               least(together, samples - s), top, left, tap);
+          });
     to.put(g, W::BIAS);
     if constexpr (HAS_BIAS) put_bias_gradient<Out>(dy, samples, to + W::BIAS);
   }
 
-  static void add_block(const real* x, const real* dy, real* g, int samples, int top, int tap) {
+  // Adds the block of outputs from (top, left) on to one tap of one panel of g.
+  template <int WIDTH>
+  static void add_block(const real* x, const real* dy, real* g, int samples, int top, int left, int tap) {
+    constexpr int COLUMNS = WIDTH * LANES, STEP = Across::STRIDE * In::PIXEL;
     const int down = tap / Across::KERNEL, across = tap % Across::KERNEL;
-    const int first_row = most(top, Down::first_output(down)),
-              end_row = least(top + BLOCK_ROWS, Down::end_of_outputs(down));
-    const int left = JOINED > 1 ? 0 : Across::first_output(across);
-    const int columns = (JOINED > 1 ? Out::WIDTH : Across::end_of_outputs(across)) - left;
-    if (columns <= 0 || end_row <= first_row) return;
-    in_panels<OUTPUTS>([&](auto width, int first) {
-      constexpr int WIDTH = decltype(width)::value, COLUMNS = WIDTH * LANES;
-      in_even_parts<JOINED * INPUTS, tallest_tile(WIDTH)>([=](auto height, int input) {
-        Tile<height, WIDTH> tile;
-        for (int row = first_row; row < end_row; row++) {
-          const real* const a = x + In::at(Down::origin(row) + down, Across::origin(left) + across) + input;
-          const real* const b = dy + Out::at(row, left) + first;
-          constexpr int STEP = Across::STRIDE * In::PIXEL;
-          // The innermost loop is the longer one.
-          if constexpr (Out::WIDTH < BLOCK_SAMPLES)
-            for (int column = 0; column < columns; column++)
-              tile.template add<1, In::SIZE, Out::SIZE>(a + column * STEP, b + column * Out::PIXEL, samples);
-          else
-            for (int s = 0; s < samples; s++)
-              tile.template add<1, STEP, Out::PIXEL>(a + s * In::SIZE, b + s * Out::SIZE, columns);
-        }
-        tile.put(g + first * W::DEPTH + (tap * INPUTS + input) * COLUMNS, COLUMNS, true);
-      });
+    const int bottom = least(top + BLOCK_ROWS, Down::end_of_outputs(down));
+    const int right = least(left + BLOCK_COLUMNS, JOINED > 1 ? Out::WIDTH : Across::end_of_outputs(across));
+    top = most(top, Down::first_output(down));
+    left = most(left, JOINED > 1 ? 0 : Across::first_output(across));
+    if (right <= left || bottom <= top) return;
+    in_even_parts<JOINED * INPUTS, tallest_tile(WIDTH)>([=](auto height, int input) INLINED {
+      Tile<height, WIDTH> tile;
+      for (int row = top; row < bottom; row++) {
+        const real* const a = x + In::at(Down::origin(row) + down, Across::origin(left) + across) + input;
+        const real* const b = dy + Out::at(row, left);
+        // The innermost loop is the longer one.
+        if constexpr (Out::WIDTH < BLOCK_SAMPLES)
+          for (int column = 0; column < right - left; column++)
+            tile.template add<1, In::SIZE, Out::SIZE>(a + column * STEP, b + column * Out::PIXEL, samples);
+        else
+          for (int s = 0; s < samples; s++)
+            tile.template add<1, STEP, Out::PIXEL>(a + s * In::SIZE, b + s * Out::SIZE, right - left);
+      }
+      tile.put(g + (tap * INPUTS + input) * COLUMNS, COLUMNS, true);
     });
   }
 };

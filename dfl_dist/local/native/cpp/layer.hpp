@@ -15,9 +15,10 @@ constexpr int MOST_SAMPLES = 128;  // that pass through the layers together, unl
 template <int C, int H, int W, int MARGIN_Y = 0, int MARGIN_X = 0, bool PACKED_ = false> struct Image {
   static constexpr bool PACKED = PACKED_;
   static constexpr int CHANNELS = C, HEIGHT = H, WIDTH = W, PIXELS = H * W;
-  static constexpr int PIXEL = PACKED ? C : padded(C), ROW = (W + 2 * MARGIN_X) * PIXEL;
-  // An odd number of vectors keeps samples out of each other's cache sets. The spare one may be read, unused.
-  static constexpr Index SIZE = Index((parts((H + 2 * MARGIN_Y) * ROW, LANES) + 1) | 1) * LANES;
+  // Gaps, which hold anything, keep wide pixels and samples out of each other's cache sets.
+  static constexpr int PIXEL = PACKED ? C : PIXELS > 1 && C % 128 == 0 ? spaced(C) : padded(C);
+  static constexpr int ROW = (W + 2 * MARGIN_X) * PIXEL;
+  static constexpr Index SIZE = spaced(Index(H + 2 * MARGIN_Y) * ROW + LANES);  // the spare vector may be read, unused
   static constexpr int at(int y, int x) { return (y + MARGIN_Y) * ROW + (x + MARGIN_X) * PIXEL; }
 };
 
@@ -94,10 +95,10 @@ template <bool INWARD> void convert_vector(real* theirs, real* w, int count) {
 
 // The bias's gradient [channel] is the sum of dy [samples][Out] over pixels and samples.
 template <class Out> COMPILED_ONCE void put_bias_gradient(const real* dy, int samples, Target to) {
-  alignas(64) real g[Out::PIXEL] = {};
+  alignas(64) real g[padded(Out::CHANNELS)] = {};
   for (int s = 0; s < samples; s++, dy += Out::SIZE)
     add_by_channel<Out>(g, [=](int, int at) INLINED { return load(dy + at); });
-  to.put(g, Out::PIXEL);
+  to.put(g, padded(Out::CHANNELS));
 }
 
 // The parameters of a Linear layer or a convolution. torch holds the weight as [output][input][tap].

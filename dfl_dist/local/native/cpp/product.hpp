@@ -17,14 +17,20 @@ template <int HEIGHT, int WIDTH> struct Tile {
 
   // Adds `depth` terms. A's rows are A_ROW apart and its columns A_COLUMN; B's rows are B_ROW apart.
   template <Index A_ROW, Index A_COLUMN, Index B_ROW> INLINED void add(const real* a, const real* b, int depth) {
-    ROLLED
-    for (Index k = 0; k < depth; k++) {
+    auto add_term = [&](Index k) INLINED {
       Vector row[WIDTH];
       FOR_UNROLLED (j, WIDTH) row[j] = load(b + k * B_ROW + j * LANES);
       FOR_UNROLLED (i, HEIGHT) {
         const real factor = a[i * A_ROW + k * A_COLUMN];
         FOR_UNROLLED (j, WIDTH) sums[i][j] += factor * row[j];
       }
+    };
+    if constexpr (HEIGHT * WIDTH >= 8) {  // the small tiles for what is left over do not repay their compiling
+      UNROLLED_BY_4
+      for (Index k = 0; k < depth; k++) add_term(k);
+    } else {
+      ROLLED
+      for (Index k = 0; k < depth; k++) add_term(k);
     }
   }
 
@@ -52,7 +58,8 @@ template <int TOTAL, int LARGEST, class Part> INLINED inline void in_even_parts(
 
 // The same for a batch, whose size is known only at run time. What is left over takes smaller parts.
 template <int SIZE, class Part> INLINED inline void in_parts(int first, int end, Part part) {
-  for (; first + SIZE <= end; first += SIZE) part(Constant<SIZE>{}, Index(first));
+  // Two parts of 4 are faster than one of 6 and one of 2.
+  for (; first + SIZE <= end && !(SIZE == 6 && end - first == 8); first += SIZE) part(Constant<SIZE>{}, Index(first));
   if constexpr (SIZE > 1) in_parts<(SIZE > 8 ? 8 : SIZE > 4 ? 4 : SIZE > 2 ? 2 : 1)>(first, end, part);
 }
 

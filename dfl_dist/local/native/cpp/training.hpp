@@ -48,6 +48,14 @@ template <class Model> constexpr int samples_at_once() {
   return fitting < 8 ? 8 : fitting > MOST_SAMPLES ? MOST_SAMPLES : fitting / 8 * 8;
 }
 
+// In how many parts a batch passes through the layers, and the size of those.
+template <class Model> int passes_for(int batch) {
+  return Model::NEEDS_WHOLE_BATCH ? 1 : parts(batch, samples_at_once<Model>());
+}
+template <class Model> int capacity_for(int batch) {
+  return least(batch, parts(batch, 8 * passes_for<Model>(batch)) * 8);
+}
+
 template <class Model> struct Frozen : Buffer<> {
   explicit Frozen(real* flat) : Buffer<>(Model::FROZEN_SIZE) {
     if (!out_of_memory) Model::convert_frozen(flat, *this);
@@ -113,8 +121,7 @@ template <class Model, class Loss> class Training {
   const Shared& shared;
   Client& client;
   const real* frozen;
-  const int passes = Model::NEEDS_WHOLE_BATCH ? 1 : parts(client.width, samples_at_once<Model>());  // for one batch
-  const int capacity = least(client.width, parts(client.width, 8 * passes) * 8);
+  const int passes = passes_for<Model>(client.width), capacity = capacity_for<Model>(client.width);
   const int team_size = least(shared.threads, passes);
   // Plain SGD adds each layer's gradient straight into the weights.
   const bool direct = passes == 1 && !settings.clip_norm && !settings.has_state() && !client.terms.any();
@@ -252,6 +259,9 @@ template <class In> int32_t input_place(int place) {
   EXPORT bool score_samples(const Samples* samples, int64_t count, real* weights, real* frozen, real* statistics,  \
                             real* scores) {                                                                        \
     return score<Model>(*samples, count, weights, frozen, statistics, scores);                                     \
+  }                                                                                                                \
+  EXPORT int64_t work_space(int64_t batch) {                                                                       \
+    return capacity_for<Model>(batch) * Model::ACTIVATIONS + Model::SCRATCH + Model::FROZEN_SIZE;                  \
   }                                                                                                                \
   EXPORT void place_inputs(int32_t* places, int64_t count) {                                                       \
     for (int64_t i = 0; i < count; i++) places[i] = input_place<Model::In>(places[i]);                             \

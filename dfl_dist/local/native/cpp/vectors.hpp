@@ -57,6 +57,14 @@ constexpr Index largest_of(std::initializer_list<Index> sizes) {
 constexpr int parts(int total, int size) { return (total + size - 1) / size; }
 constexpr int padded(int count) { return parts(count, LANES) * LANES; }
 
+// An odd number of cache lines, so that things which lie so far apart fall into different sets of the cache.
+constexpr Index spaced(Index count) { return ((count * sizeof(real) + 63) / 64 | 1) * 64 / sizeof(real); }
+
+template <int COUNT> INLINED inline void prefetch(const real* values) {
+  constexpr int LINES = parts(COUNT * sizeof(real), 64);
+  FOR_UNROLLED (line, LINES) __builtin_prefetch((const char*)values + 64 * line);
+}
+
 inline double sum_of(Vector lanes) {
   double total = 0;
   for (int lane = 0; lane < LANES; lane++) total += lanes[lane];

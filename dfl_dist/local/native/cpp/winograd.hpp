@@ -90,9 +90,6 @@ INLINED inline void from_planes(const real* planes, Has has, Put put) {
     }
 }
 
-// An odd number of cache lines, so that planes, and the rows of a plane, fall into different sets of the cache.
-constexpr Index spaced(Index count) { return ((count * sizeof(real) + 63) / 64 | 1) * 64 / sizeof(real); }
-
 // A block of up to PATCHES transformed patches, as [36][patch][channel].
 template <int CHANNELS, int PATCHES> struct Planes {
   static constexpr Index ROW = CHANNELS > 64 ? spaced(padded(CHANNELS)) : padded(CHANNELS);
@@ -174,7 +171,7 @@ template <class In, class Out, class Down, class Across, bool HAS_BIAS> struct W
   using V = typename Forward::From;
   using M = typename Forward::To;
   // The scratch holds a row of zeros, a row that takes what falls outside the image, v, m, u, and then the rest.
-  static constexpr Index LINE = winograd::spaced(most(In::ROW, Out::ROW)), V_AT = 2 * LINE, M_AT = V_AT + V::SIZE;
+  static constexpr Index LINE = spaced(most(In::ROW, Out::ROW)), V_AT = 2 * LINE, M_AT = V_AT + V::SIZE;
   static constexpr Index U_AT = M_AT + M::SIZE, REST = U_AT + Forward::SIZE;
   static constexpr Index SCRATCH = REST + Backward::SIZE + W::Flipped::SIZE + W::BIAS;
   static constexpr int SIZE = W::SIZE;
@@ -199,12 +196,17 @@ template <class In, class Out, class Down, class Across, bool HAS_BIAS> struct W
       const int left = patch % ACROSS * 4 + (IS_INPUT ? Across::origin(0) : 0);
       const real *const image = images + patch / IN_A_SAMPLE * Of::SIZE, *rows[Kind::SIDE];
       FOR_UNROLLED (i, Kind::SIDE) rows[i] = unsigned(top + i) < Of::HEIGHT ? image + Of::at(top + i, 0) : outside;
+      // The CPU does not foresee so many short rows, so each patch fetches its share of what lies ahead.
+      constexpr Index SHARE = Of::SIZE / IN_A_SAMPLE;
+      const real* const ahead = images + (patch + 2 * ACROSS) * SHARE;
       ROLLED
-      for (int c = 0; c < Of::CHANNELS; c += LANES)
+      for (int c = 0; c < Of::CHANNELS; c += LANES) {
+        prefetch<16 * LANES>(ahead + 16 * c);
         visit((patch - first) * Block::ROW + c, c,
               [=](int column) INLINED { return unsigned(left + column) < Of::WIDTH; },
               [&, at = Index(left) * Of::PIXEL + c](int row, int column)
                   INLINED { return const_cast<real*>(rows[row]) + (at + column * Of::PIXEL); });
+      }
     }
   }
 

@@ -25,8 +25,7 @@ COMPILED_ONCE void copy_channels(const real* x, int from, real* y, int to, int s
 // One sample, from torch's order [channel][row][column] to the layout Of, or back.
 template <class Of, bool INWARD> void reorder(real* flat, real* image) {
   auto pixel = [=](int i) { return image + Of::at(i / Of::WIDTH, i % Of::WIDTH); };
-  for (int i = 0; INWARD && Of::PIXEL > Of::CHANNELS && i < Of::PIXELS; i++)
-    store(pixel(i) + Of::PIXEL - LANES, Vector{});
+  for (int i = 0; INWARD && Of::CHANNELS % LANES && i < Of::PIXELS; i++) store(pixel(i) + Of::PIXEL - LANES, Vector{});
   if constexpr (Of::PIXELS == 1) convert_vector<INWARD>(flat, pixel(0), Of::CHANNELS);
   else if constexpr (INWARD) transpose(Of::CHANNELS, Of::PIXELS, Rows{flat, Of::PIXELS}, pixel);
   else transpose(Of::PIXELS, Of::CHANNELS, pixel, Rows{flat, Of::PIXELS});
