@@ -173,12 +173,13 @@ def job_keys(
 ) -> dict[str, Any]:
     """One epoch a round on the CPU, on a random part of the data set that is saved in the folder.
 
-    Only the first `tested` test images are kept.
+    If `tested` is given, only so many test images are kept.
     """
     data = load_dataset(select(Config(dataset=options.dataset, data_dir=options.data_dir), DataSettings))
     part = np.random.default_rng(0).permutation(len(data.train.y))[: options.clients * _SAMPLES_A_CLIENT]
     train = {"x_train": data.train.x[part], "y_train": data.train.y[part]}
-    np.savez(folder / "data.npz", **train, x_test=data.test.x[:tested], y_test=data.test.y[:tested])
+    test = np.sort(np.random.default_rng(0).permutation(len(data.test.y))[:tested])
+    np.savez(folder / "data.npz", **train, x_test=data.test.x[test], y_test=data.test.y[test])
     place = {"dataset": str(folder / "data.npz"), "model": MODELS[options.model], "device": "cpu"}
     return {**place, "rounds": options.rounds, "clients": options.clients, "local_epochs": 1, **keys}
 

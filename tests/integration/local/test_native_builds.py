@@ -109,10 +109,12 @@ def test_the_cases_are_clean_under_the_sanitizers():
 
 
 BUILDS = [("c++", "-march=x86-64"), ("clang++", "-march=native"), ("c++", "-march=haswell")]
+# The compiler splits vectors that are wider than the CPU's, so any CPU can run the tiles of AVX-512.
+BUILDS.append(("c++", "-O0 -D__AVX512F__ -Wno-psabi"))
 
 
-@pytest.mark.parametrize(("case", "build"), list(zip(in_turn(SEEDS[::-1][:-1]), cycle(BUILDS))), ids=str)
-def test_the_cases_pass_for_an_older_cpu_and_by_clang(case, build, monkeypatch):
+@pytest.mark.parametrize(("case", "build"), list(zip(in_turn(SEEDS[::-1]), cycle(BUILDS))), ids=str)
+def test_the_cases_pass_for_other_cpus_and_by_clang(case, build, monkeypatch):
     if "clang++" in build:
         need("clang++")
     elif platform.machine() != "x86_64":
