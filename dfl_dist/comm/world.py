@@ -86,12 +86,16 @@ class World:
             with self.communicating():
                 pass
         except Exception as error:
-            if self.size > 1 and not self.broken and error is not self._shared_error:
+            if self.size > 1 and not self.broken and not self._is_shared(error):
                 self._roll_call(error)
             raise
         except BaseException:  # sys.exit or a second Ctrl-C, which wait for nobody
             self.broken = self.size > 1
             raise
+
+    def _is_shared(self, error: BaseException | None) -> bool:
+        """A caller may have reworded the error that all ranks know."""
+        return error is not None and (error is self._shared_error or self._is_shared(error.__context__))
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:

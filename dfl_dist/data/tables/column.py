@@ -34,7 +34,7 @@ class Column:
     """`missing` are the marks for a missing value that the schema gives this column."""
 
     def __init__(self, name: str, parts: list[Part], missing: Sequence[str]) -> None:
-        self.name, self.parts = name, parts
+        self.name, self.parts, self._own_missing = name, parts, missing
         self._missing = [[*part.sheet.layout.get("missing", ()), *missing] for part in parts]
         self._cells = [part.sheet.columns[part.heading] for part in parts]
         self._starts = [0, *accumulate(map(len, self._cells))]
@@ -114,7 +114,9 @@ class Column:
 
     def dates(self, spec: Spec) -> list[Dates]:
         """Each file's dates, or times of day."""
-        key = spec["type"], spec.get("format"), spec.get("last_year", 2068)
+        # Training that met two-digit years has stored a format if they came first.
+        is_year_last = spec.keys() >= {"mean", "last_year"} and "format" not in spec
+        key = spec["type"], spec.get("format"), spec.get("last_year", 2068), is_year_last
         if key not in self._dates:
             self._dates[key] = []
             for span in self.spans:
@@ -145,7 +147,7 @@ class Column:
             return values
         as_category = column_line(self.name, type="category")
         if (stray := kinds.get("stray")) is not None:
-            missing = column_line(self.name, missing=[self._text(int(stray.argmax()))])
+            missing = self.missing_line(self._text(int(stray.argmax())))
             what = "yes or no" if spec["type"] == "boolean" else "a number"
             self.refuse(
                 stray, f"which is not {what}. Correct it. Or is it meant? {settle(missing, as_category)}"
@@ -197,22 +199,31 @@ class Column:
     def _days(self, spec: Spec) -> np.ndarray:
         parts = self.dates(spec)
         kinds, name = self._joined([part.kinds for part in parts]), self.name
-        lines = column_line(name, type="date", format="%Y%m%d"), column_line(name, type="category")
-        self.refuse(
-            kinds["stray"], f"which is not a {spec['type']}. Correct it. Or is it meant? {settle(*lines)}"
-        )
+        years = np.concatenate([part.years for part in parts])
+        if kinds["stray"].any():
+            cures = settle(
+                self.missing_line(self._text(int(kinds["stray"].argmax()))),
+                column_line(name, type="date", format="%Y%m%d"),
+                column_line(name, type="category"),
+            )
+            self.refuse(kinds["stray"], f"which is not a {spec['type']}. Correct it. Or is it meant? {cures}")
         if "doubtful" in kinds:
-            orders = tuple(column_line(name, type="date", format=form) for form in ("%d/%m/%Y", "%m/%d/%Y"))
+            forms = ("%d/%m/%y", "%m/%d/%y", "%y/%m/%d") if years.max() >= 0 else ("%d/%m/%Y", "%m/%d/%Y")
+            orders = (column_line(name, type="date", format=form) for form in forms)
             self.refuse(
                 kinds["doubtful"], f"which can be read in two ways. Which comes first? {settle(*orders)}"
             )
         if "last_year" not in spec:
-            line = column_line(name, type="date", last_year=np.datetime64("today", "Y").item().year)
-            years = np.concatenate([part.years for part in parts])
+            latest = (1999, np.datetime64("today", "Y").item().year)
+            lines = (column_line(name, type="date", last_year=year) for year in latest)
             self.refuse(
-                is_future(years), f"whose century is not clear. What is the latest year? {settle(line)}"
+                is_future(years), f"whose century is not clear. What is the latest year? {settle(*lines)}"
             )
         return np.concatenate([part.values for part in parts])
+
+    def missing_line(self, *texts: str) -> str:
+        """The line of schema that adds these marks for a missing value."""
+        return column_line(self.name, missing=list(dict.fromkeys([*self._own_missing, *texts])))
 
     def refuse(self, faulty: np.ndarray, why: str) -> None:
         if faulty.any():

@@ -30,6 +30,7 @@ _MONTHS = [
 _MONTH = {name[:size]: number for number, name in enumerate(_MONTHS, 1) for size in (3, 4, 9)}
 _TIME = re.compile(r"(\d{1,3}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?(?:([ap])\.?m\.?)?")
 _DATE = re.compile(r"(\d{1,4}|[a-z]+)([-/. ]) ?(\d\d?|[a-z]+),?[-/. ] ?(\d{4}|\d\d?)(?:[ t,:]+(.+))?")
+_SHORT = re.compile(r"(\d\d)[-/.](\d\d?)[-/.](\d\d?)(?!\d)(.*)")  # 15-08-29, where the year may come first
 _SAS = re.compile(r"^(\d\d)([a-z]{3})(?=\d\d)")  # 31dec2024
 
 
@@ -37,7 +38,7 @@ class Dates(NamedTuple):
     """What cells stand for, in days as a spreadsheet counts them."""
 
     values: np.ndarray  # with NaN for a cell that is missing or stray
-    kinds: dict[str, np.ndarray]  # stray: no date; doubtful: day and month could be swapped
+    kinds: dict[str, np.ndarray]  # stray: no date; doubtful: the order of its parts is not clear
     years: np.ndarray  # the two digits of a year that has no more, or -1
     format: str | None  # if the cells show whether the day or the month comes first
 
@@ -56,18 +57,30 @@ def read_times(words: Words) -> Dates:
     return Dates(hours[words.codes], {"stray": stray[words.codes]}, np.full(len(words.codes), -1), None)
 
 
-def read_dates(words: Words, form: str | None = None, last_year: int = 2068) -> Dates:
+def read_dates(
+    words: Words, form: str | None = None, last_year: int = 2068, is_year_last: bool = False
+) -> Dates:
     """Reads by `form` if that fits every cell. A year of two digits is the latest one up to `last_year`."""
-    texts, shown = list(map(plain_text, words.texts)), None
+    texts, shown, year_first = list(map(plain_text, words.texts)), None, None
     try:
         readings = [
             _by_format(t and raw, form or "", last_year) for t, raw in zip(texts, words.texts, strict=True)
         ]
     except (ValueError, re.error):
         readings = [_either_way(text, last_year) for text in texts]
+        if not is_year_last and (form or "%y").startswith("%y"):
+            year_first = _year_first(texts, last_year)
     day_first, month_first, years = np.array(readings).T
+    is_filled, is_open = np.array(list(map(bool, texts))), False
+    if year_first is not None:
+        if form or all(np.isnan(days[is_filled]).any() for days in (day_first, month_first)):
+            (day_first, month_first, years), shown = year_first, "%y/%m/%d"
+        elif is_future(years).any() or not is_future(year_first[2]).any():
+            is_open = True
+        else:  # the days 29 to 31 would be years that have not come
+            shown = "%d.%m.%y" if "." in texts[is_filled.argmax()][:3] else None
     lead = int(np.isnan(month_first).sum() - np.isnan(day_first).sum())
-    if lead:
+    if lead and not is_open:
         text = texts[int((np.isnan(day_first) != np.isnan(month_first)).argmax())]
         order = ("%d", "%m") if lead > 0 else ("%m", "%d")
         shown = ("/" if "/" in text else "-").join([*order, "%y" if years.max() >= 0 else "%Y"])
@@ -76,8 +89,8 @@ def read_dates(words: Words, form: str | None = None, last_year: int = 2068) -> 
     days = month_first if lead < 0 else day_first
     is_read = ~np.isnan(days)
     kinds = {
-        "stray": ~is_read & np.array(list(map(bool, texts))),
-        "doubtful": is_read & (day_first != month_first) & (not lead),
+        "stray": ~is_read & is_filled,
+        "doubtful": is_read & ((day_first != month_first) & (not lead) | is_open),
     }
     by_row = {kind: rows[words.codes] for kind, rows in kinds.items()}
     return Dates(days[words.codes], by_row, years.astype(np.int64)[words.codes], shown)
@@ -96,6 +109,17 @@ def _by_format(text: str, form: str, last_year: int) -> tuple[float, float, int]
         digits = moment.year % 100
         moment = moment.replace(year=last_year - (last_year - digits) % 100)
     return _days(moment), _days(moment), digits
+
+
+def _year_first(texts: list[str], last_year: int) -> np.ndarray | None:
+    """The readings as year, month and day, if every text has one."""
+    readings = []
+    for text in texts:
+        found = _SHORT.fullmatch(text)
+        readings.append(_either_way(found.expand(r"\3.\2.\1\4") if found else "", last_year))
+        if text and np.isnan(readings[-1][0]):
+            return None
+    return np.array(readings).T if any(texts) else None
 
 
 def _either_way(text: str, last_year: int) -> tuple[float, float, int]:

@@ -2,8 +2,9 @@
 
 A run stores that schema as its `encoding`, with what the keys made of it: the `task` and its `classes`, the
 `targets`, the `client_column` and the `clients`, the `group_column`, whether it `groups_copies`, and the `order` of
-the columns that no key names. `declared` is the checksum of the user's schema. One of text also has the
-`text_column`, the `prompt_columns`, and `text` for data/text/.
+the columns that no key names. `declared` is the checksum of the user's schema. `real_values` are those such as
+9999 that were no placeholders, and `own_client` is the client of a site that is named by its rank. One of text
+also has the `text_column`, the `prompt_columns`, and `text` for data/text/.
 """
 
 import copy
@@ -18,12 +19,15 @@ from dfl_dist.data.labels import check_classes
 from dfl_dist.data.settings import DataSettings
 from dfl_dist.data.splits.holdout import held_out_note, hold_out
 from dfl_dist.data.tables import inference
+from dfl_dist.data.tables.categories import infer_categories
 from dfl_dist.data.tables.column import Column
+from dfl_dist.data.tables.conventions import compare_clients
 from dfl_dist.data.tables.describing import describe_inputs, describe_target
 from dfl_dist.data.tables.folders import SPLITS, TEST, TRAIN, VAL
 from dfl_dist.data.tables.grouping import Grouping
 from dfl_dist.data.tables.inputs import encode_column, input_specs, stack_inputs
-from dfl_dist.data.tables.leaks import revealing
+from dfl_dist.data.tables.leaks import groups_of, revealing
+from dfl_dist.data.tables.placeholders import check_placeholders
 from dfl_dist.data.tables.roles import find_roles, headings, read_clients, read_splits
 from dfl_dist.data.tables.schema import INPUTS, Schema, column_line, load_schema, schema_checksum, settle
 from dfl_dist.data.tables.sheet import heading_key
@@ -130,6 +134,8 @@ class _Fitting:
                 encoding["classes"] = self.specs[first]["values"]
         self.notes.append(describe_target(encoding, wanted == "auto"))
         amounts = inference.read_amounts(self.targets, self.specs, self.gather)
+        if self.infers:
+            encoding["real_values"] = check_placeholders(self.targets, amounts, self.specs, self.gather)
         return read_targets(list(self.targets.values()), encoding["task"], encoding["classes"], amounts)
 
     def split(self, y: np.ndarray) -> list[np.ndarray]:
@@ -183,12 +189,13 @@ class _Fitting:
         grouping = Grouping(values, specs, clients, self._column(group) if group else None, long_texts)
         if self.infers:
             guessed = {name: self.inputs[name] for name in self.inputs if "type" not in roles.declared[name]}
-            for name in guessed.keys() & self.amounts.keys():
-                inference.refuse_codes_for_missing(guessed[name], self.amounts[name])
             unused = {name: self._readable(name) for name in self._unused}
             ids = grouping.find_ids(guessed | unused, readings, self.gather)
             self.left_out |= dict.fromkeys(ids, "an id or free text")
             self.encoding["group_column"] = grouping.group and grouping.group.name
+            real = check_placeholders(self.inputs, self.amounts, specs, self.gather)
+            self.encoding.setdefault("real_values", {}).update(real)
+        self.by_column = groups_of(grouping.group.words.numbered(), clients) if grouping.group else None
         return grouping
 
     def _readable(self, name: str) -> Column | None:
@@ -203,7 +210,8 @@ class _Fitting:
         if self.infers:
             amounts = {name: x for name, x in self.amounts.items() if self.specs[name]["type"] in INPUTS}
             left_out |= inference.infer_scales(amounts, self.specs, train, self.gather)
-            left_out |= inference.infer_categories(self.inputs, self.specs, train, self.gather, self.warnings)
+            owners = self.by_column, self.clients
+            left_out |= infer_categories(self.inputs, self.specs, train, owners, self.gather, self.warnings)
         specs = input_specs(self.encoding)
         left_out = {name: why for name, why in left_out.items() if name not in specs}
         if not specs:
@@ -237,6 +245,12 @@ class _Fitting:
                 self.warnings.append(
                     f"The {self.inputs[name].quote(unknown)}, which the schema's values lack."
                 )
+        if self.infers and self.clients is not None:
+            guessed = (name for name in columns if "type" not in self.roles.declared[name])
+            raw = {name: self.amounts.get(name, columns[name]) for name in guessed}
+            self.warnings += compare_clients(
+                raw, self.specs, self.clients, self.encoding["clients"], self.gather
+            )
         if leaks := revealing(columns, y, self.encoding["task"] != "regression", train):
             self.warnings.append(
                 f"Each of these columns alone gives the target away: {some(leaks)}. "

@@ -25,6 +25,9 @@ _SPLIT_WORD = re.compile(rf"[-_. /]*(?<![^\W\d_])({'|'.join(SPLITS)})(?![^\W\d_]
 # The endings that Hugging Face, and the names that Spark, Dask, DuckDB and Arrow, give the parts of one table.
 _SHARD = re.compile(r"[-_.]?\d+-of-\d+$|^(part|shard|chunk)[-_.]?\d.*")
 _PARQUET_SHARD = re.compile(r"data_\d+|000\d+(_\d+)?|[\da-f-]{32,}")
+_DOCUMENT = re.compile(
+    r".*\.(md|rst|pdf|docx?|html?|ya?ml|toml|py|r|ipynb|sh|log|crc|png|jpg|svg|bib)|[^.]*", re.I
+)
 
 
 class Source(NamedTuple):
@@ -40,6 +43,13 @@ class Source(NamedTuple):
 def suffix_of(path: Path) -> str:
     """A file's type, whatever it is compressed with."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def is_document(file: Path) -> bool:
+    described = re.match(
+        r"(?i)readme|licen[cs]e|notes?\b|(dataset_)?info|meta|codebook|sha\d+sums", file.name
+    )
+    return suffix_of(file) not in SUFFIXES and bool(described or _DOCUMENT.fullmatch(file.name))
 
 
 def holds_only_tables(folder: Path) -> bool:

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from dfl_dist.data.dataset import require_memory
 from dfl_dist.data.tables.delimited import read_delimited
-from dfl_dist.data.tables.folders import COMPRESSIONS, WORKBOOKS, suffix_of
+from dfl_dist.data.tables.folders import COMPRESSIONS, WORKBOOKS, is_document, suffix_of
 from dfl_dist.data.tables.sheet import (
     HEAD,
     Request,
@@ -67,6 +67,7 @@ def _unpack(path: Path) -> tuple[bytes, str]:
             names = [
                 name for name in archive.namelist() if not name.startswith("__MACOSX") and name[-1] != "/"
             ]
+            names = [name for name in names if not is_document(Path(name))] or names
             if len(names) != 1:
                 raise InputError(
                     f"it holds {some(names) or 'nothing'}. Unpack it, and name a table or the folder."

@@ -14,7 +14,7 @@ from dfl_dist.data.tables.ids import (
     likeness,
 )
 from dfl_dist.data.tables.inference import Counts, Gather, add_up, leave_out
-from dfl_dist.data.tables.leaks import crossing, find_copies, groups_of, has_equal_rows, joined
+from dfl_dist.data.tables.leaks import crossing, find_copies, groups_of, has_equal_rows, joined, row_hashes
 from dfl_dist.data.tables.schema import INPUTS, Spec, column_line, settle
 from dfl_dist.errors import InputError
 
@@ -76,7 +76,25 @@ class Grouping:
                 )
             self.group = columns[name]
             self.specs[name]["type"] = "id"
+        if self.group:
+            ids += self._ids_of_groups(
+                self.group, [name for name in counts if name in inputs], sample, gather
+            )
         return [name for name in ids if name in self.values]
+
+    def _ids_of_groups(self, group: Column, inputs: list[str], sample: Sample, gather: Gather) -> list[str]:
+        """A patient's name or second number is an id too, once each of the patient's values counts only once."""
+        groups, own = groups_of(group.words.numbered(), self.clients)[sample.rows], {}
+        for name in inputs:
+            keys = np.full(len(self.clients), np.nan)
+            hashes = row_hashes([groups.astype(np.float64), self.values[name][sample.rows]])
+            firsts = sample.rows[np.unique(hashes, return_index=True)[1]]
+            keys[firsts] = self.values[name][firsts]
+            own[name] = count_repeats(name, keys, self.specs[name]["type"] == "number", sample)
+        ids = [name for name, counts in add_up(gather, own).items() if is_id(name, counts)]
+        for name in ids:
+            leave_out(self.specs[name], "id")
+        return ids
 
     def groups(self, finds_copies: bool) -> tuple[np.ndarray | None, np.ndarray | None]:
         """Each row's group or None, and the same for copies alone."""

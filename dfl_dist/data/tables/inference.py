@@ -5,7 +5,6 @@ sites that keep their rows reach the schema of one machine that reads all files.
 """
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable
 from datetime import date
@@ -18,8 +17,8 @@ import pyarrow.compute as pc
 from dfl_dist.data.tables.column import Column
 from dfl_dist.data.tables.dates import is_future, looks_like_dates
 from dfl_dist.data.tables.schema import AMOUNTS, Spec, column_line, settle
-from dfl_dist.data.tables.words import added, merge_spellings
-from dfl_dist.errors import InputError, some
+from dfl_dist.data.tables.words import added
+from dfl_dist.errors import InputError
 
 Gather = Callable[[Any], list[Any]]
 Counts = dict[str, Counter[str]]  # by column
@@ -59,7 +58,9 @@ def infer_types(columns: dict[str, Column], specs: dict[str, Spec], gather: Gath
         if spec["type"] == "date":
             if len({form[:2] for form in formats}) == 1:
                 spec.setdefault("format", min(formats))
-            if counts["years before 69"] and counts["years from 69"]:  # one run of years, which 69 would cut
+            # One run of years, which 69 would cut. If this year would cut it too, the user is asked.
+            is_cut = counts["years up to this"] and counts["years after this"]
+            if counts["years before 69"] and counts["years from 69"] and not is_cut:
                 spec.setdefault("last_year", date.today().year)
     return found
 
@@ -82,6 +83,13 @@ def _count_readings(column: Column, spec: Spec) -> dict[str, int]:
         counts["fractions"] = int(len(values) - gaps - whole)
         counts["beyond 0 and 1"] = int(len(values) - gaps - np.count_nonzero((values == 0) | (values == 1)))
         counts["many numbers"] = int(len(np.unique(values[:_HEAD])) - bool(gaps) > FEW)
+        if "bound" in kinds and not counts["many numbers"]:
+            _, firsts = np.unique(column.names.codes, return_index=True)
+            signs = {
+                (values[row], kinds["bound"][row] and column.names.texts[column.names.codes[row]][0])
+                for row in firsts[~np.isnan(values[firsts])]
+            }
+            counts["levels of one number"] = len(signs) - len(dict(signs))
         for part, cells, span in zip(column.parts, column.cells, column.spans, strict=True):
             counts["categorical"] += part.heading in part.sheet.categorical
             size = _HEAD if counts["fractions"] else len(cells)  # among fractions, only many codes count
@@ -101,6 +109,9 @@ def _count_readings(column: Column, spec: Spec) -> dict[str, int]:
                 counts[f"format {dates.format}"] += 1
             counts["years before 69"] += int(np.count_nonzero(is_future(dates.years) & (dates.years >= 60)))
             counts["years from 69"] += int(np.count_nonzero((dates.years >= 69) & (dates.years < 78)))
+            ahead = dates.years[dates.years >= 0] - date.today().year % 100
+            counts["years up to this"] += int(np.count_nonzero((ahead > -15) & (ahead <= 0)))
+            counts["years after this"] += int(np.count_nonzero((ahead > 0) & (ahead <= 15)))
     return counts
 
 
@@ -133,6 +144,8 @@ def _type_of(name: str, counts: Counter[str], units: dict[str, int]) -> str:
         return "boolean"
     if counts["bound"] == numbers:  # there is none, or only such as <50 and >=50
         return "category"
+    if counts["levels of one number"] and not counts["many numbers"]:  # <5, 5 and >5
+        return "category"
     if not counts["many numbers"] and (words >= min(5, numbers) or len(units) > 1 or counts["rare unit"]):
         return "category"  # a scale such as 1, 2, 2a and X
     if counts["many words"] and 9 * words > numbers:
@@ -158,24 +171,6 @@ def read_amounts(columns: dict[str, Column], specs: dict[str, Spec], gather: Gat
         for name, column in columns.items()
         if specs[name]["type"] in AMOUNTS
     }
-
-
-def refuse_codes_for_missing(column: Column, values: np.ndarray) -> None:
-    """A repeated -999 or 9999, far from all other values, may stand for a value that is not known."""
-    for extreme in (np.fmin.reduce(values), np.fmax.reduce(values)):
-        if re.fullmatch(r"-9+\.0|9{3,}\.0", str(extreme)) and (is_code := values == extreme).sum() > 1:
-            others = values[~is_code] / extreme
-            if (
-                np.fmax.reduce(others, initial=-np.inf) <= (0 if extreme == -9 else 1 / 3)
-                and (others != 0).any()
-            ):
-                lines = (
-                    column_line(column.name, missing=[str(int(extreme))]),
-                    column_line(column.name, type="number"),
-                )
-                column.refuse(
-                    is_code, f"far from all its other values. Is it a mark for missing ones? {settle(*lines)}"
-                )
 
 
 def infer_scales(
@@ -212,33 +207,3 @@ def _sum(values: np.ndarray) -> list[float]:
     """In two parts, so that the total of the sites' sums is not rounded otherwise than one machine's."""
     total = values.sum(dtype=np.longdouble)
     return [float(total), float(total - float(total))] if abs(total) < 1e300 else [math.inf]
-
-
-def infer_categories(
-    columns: dict[str, Column], specs: dict[str, Spec], train: np.ndarray, gather: Gather, warnings: list[str]
-) -> dict[str, str]:
-    """Gives categories their values, from the training rows. Returns the columns that are left out, and why."""
-    names = [name for name in columns if specs[name]["type"] == "category" and "values" not in specs[name]]
-    rows, left_out = sum(gather(len(train))), {}
-    for name, counts in add_up(gather, {name: columns[name].words.counts(train) for name in names}).items():
-        spec, filled = specs[name], counts.total()
-        if len(counts) > max(FEW, filled / 2) and "type" in spec.get("from_data", ()):
-            left_out[name] = "an id or free text"
-            leave_out(spec, "id")
-            continue
-        found, merged = merge_spellings(counts)
-        if len(found) + (filled < rows) < 2:
-            left_out[name] = "constant" if found else "empty"
-            leave_out(spec, "ignore")
-            continue
-        if merged:
-            warnings.append(f"In column {name}, these spellings count as one: {some(merged)}.")
-        if len(found) > MAX_CATEGORIES:
-            warnings.append(
-                f"Column {name} has {len(found):,} categories. Only the commonest {MAX_CATEGORIES} get an input, "
-                "unless a schema lists its values."
-            )
-        commonest = set(sorted(found, key=lambda value: -found[value])[:MAX_CATEGORIES])
-        fill(spec, values=[value for value in found if value in commonest])
-        fill(spec, **{"gaps": True} if filled < rows else {})
-    return left_out

@@ -36,6 +36,8 @@ class Margins:
         """Below the rows that have words over at least so many columns of numbers, and nothing that another row has."""
         for row in range(min(_ABOVE, len(self._filled) - 1)):
             cells = self.texts[row]
+            if re.fullmatch(r"[-=+:| ]*", "".join(cells)) and re.search("---|===", " ".join(cells)):
+                continue  # the rule below the headings of a database's export
             over = [cells[n] for n in self._numeric if plain_text(cells[n])]
             others = [n for n, cell in enumerate(cells) if plain_text(cell) and n not in self._numeric]
             if len(over) < (2 if others else least) or any(map(is_number, over)):

@@ -16,9 +16,11 @@ import torch
 from dfl_dist.data.dataset import Samples
 from dfl_dist.data.inputs import Inputs
 from dfl_dist.data.sources.arrays import to_numpy
+from dfl_dist.data.tables.column import Column
 from dfl_dist.data.tables.folders import TEST, VAL, Source
 from dfl_dist.data.tables.formats import arrow_column, typed_sheet
 from dfl_dist.data.tables.inputs import encode_column, input_specs, stack_inputs
+from dfl_dist.data.tables.placeholders import check_new_placeholders
 from dfl_dist.data.tables.roles import read_splits
 from dfl_dist.data.tables.schema import Schema, load_schema
 from dfl_dist.data.tables.sheet import Request, heading_key
@@ -56,6 +58,8 @@ def with_layout(encoding: Schema | None, schema_file: str) -> Schema:
         columns[name] = columns[name] | {
             key: own[key] for key in ("format", "last_year", "missing") if key in own
         }
+        if own.get("type") == columns[name]["type"] and "from_data" in columns[name]:  # its 9999 is a value
+            columns[name]["from_data"] = own.get("from_data", [])
     file = {
         key: value for key, value in encoding["file"].items() if key in ("missing", "percent")
     } | declared["file"]
@@ -93,7 +97,7 @@ def encode_sets(path: Path, encoding: Schema, split_column: str | None) -> dict[
     if encoding["targets"]:
         specs, task, rows = encoding["columns"], encoding["task"], np.arange(len(table))
         targets = [table.column(name, specs[name]) for name in encoding["targets"]]
-        amounts = {} if task == "classification" else {t.name: t.amounts(specs[t.name]) for t in targets}
+        amounts = {} if task == "classification" else {t.name: _amounts(t, encoding) for t in targets}
         x, y = (
             _inputs(table, encoding),
             torch.from_numpy(read_targets(targets, task, encoding["classes"], amounts)),
@@ -140,9 +144,19 @@ def _inputs(table: Table, encoding: Schema) -> Inputs:
             return text_samples(cells, *_of_text(encoding), True)[0]
         return text_prompts(cells, *_of_text(encoding))
     specs = input_specs(encoding)
-    columns = {name: encode_column(table.column(name, spec), spec) for name, spec in specs.items()}
+    columns = {}
+    for name, spec in specs.items():
+        column = table.column(name, spec)
+        columns[name] = encode_column(column, spec, None if "values" in spec else _amounts(column, encoding))
     _warn_of_strange_values(columns, specs)
     return torch.from_numpy(stack_inputs(list(specs.values()), list(columns.values()), np.arange(len(table))))
+
+
+def _amounts(column: Column, encoding: Schema) -> np.ndarray:
+    values = column.amounts(spec := encoding["columns"][column.name])
+    if "real_values" in encoding:
+        check_new_placeholders(column, values, spec, encoding["real_values"].get(column.name, []))
+    return values
 
 
 def _warn_of_strange_values(columns: dict[str, np.ndarray], specs: Schema) -> None:

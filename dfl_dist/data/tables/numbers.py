@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 MISSING = frozenset(("", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "?"))  # in every column
+_NO_CELL = MISSING | {"0000-00-00", "0000-00-00 00:00:00", "00/00/0000", "00.00.0000"}  # a database's no date
 # Among words, these are words.
 _NO_AMOUNT = re.compile(
     r"[-–—.'?*/_ ]+|\\n|\.[a-z]|#[a-z/0]+[!?]|[nk]\. ?a\.|"
@@ -18,7 +19,8 @@ _NO_AMOUNT = re.compile(
 )
 _COMMON_GAPS = pa.array(["", "NA", "N/A", "n/a", "NULL", "null", "None", "?", ".", "-"])
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-UNIT = r"[%‰$€£¥]|°?[^\W\d_]{1,7}(?:/\w{1,5})?"
+_POWER = r"(?:[x×*] ?|(?<![\d.,])(?=10[\^*]))10[\^*e]?\d\d?"  # x10^9
+UNIT = rf"[%‰$€£¥]|(?:{_POWER}|[°/]?[^\W\d_]{{1,7}}|/mm3)(?:/[\w.^]{{1,7}}(?: m\^?2)?){{0,3}}"
 _NUMBER = re.compile(
     r"(?P<bound>[<>]=?|[≤≥])? ?(?P<open>\(?)(?P<sign>[-+]?)(?P<currency>[$€£¥]?) ?(?P<inner>[-(]?)"
     rf"(?P<digits>[\d.,' ]*\d\.?(?:e[-+]?\d+)?)(?P<end>[-+)]?) ?(?P<unit>{UNIT})?(?P<close>\)?)"
@@ -44,7 +46,7 @@ def plain_text(text: str) -> str:
     """A cell in lower case and in plain characters, or "" if it says that there is no amount."""
     text = text if text.isascii() else unicodedata.normalize("NFKC", text).replace("−", "-").replace("’", "'")
     text = text.strip().lower()
-    return "" if text in MISSING or (not text[0].isdigit() and _NO_AMOUNT.fullmatch(text)) else text
+    return "" if text in _NO_CELL or (not text[0].isdigit() and _NO_AMOUNT.fullmatch(text)) else text
 
 
 def is_number(text: str) -> bool:

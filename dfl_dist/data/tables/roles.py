@@ -1,6 +1,7 @@
 """Finds the columns that the keys name, and the split and the client that they give each row."""
 
 import re
+import uuid
 from dataclasses import dataclass
 
 import numpy as np
@@ -141,6 +142,14 @@ def read_splits(table: Table, name: str | None) -> np.ndarray:
     return splits
 
 
+def _name_by_rank(files: set[str], encoding: Schema, gather: Gather) -> None:
+    """Where each site has one client's files, and their names do not tell the sites apart."""
+    token = uuid.uuid4().hex  # by which a site finds its own place
+    tokens, names = zip(*gather([token, sorted(files)]), strict=True)
+    if all(len(own) == 1 for own in names) and len({word_key(own[0]) for own in names}) < len(names):
+        encoding["own_client"] = str(tokens.index(token))
+
+
 def read_clients(
     table: Table, name: str | None, train: np.ndarray, encoding: Schema, gather: Gather
 ) -> np.ndarray | None:
@@ -154,6 +163,9 @@ def read_clients(
         # A site's folder of train.csv and test.csv is named for the site.
         if not any(source.client for source in table.sources if source.split in (None, TRAIN)):
             files = [table.sources[0].path.resolve().parent.name] * len(files)
+        if "clients" not in encoding:
+            _name_by_rank(set(files), encoding, gather)
+        files = [encoding["own_client"]] * len(files) if "own_client" in encoding else files
         words, blank = Words(files, table.by_file(range(len(files)))), table.by_file([not n for n in files])
     if "clients" not in encoding:
         sites = gather(words.counts(train))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from dfl_dist.errors import InputError, brief, did_you_mean
 
@@ -27,7 +27,7 @@ class _Part(BaseModel):
 
 
 class _Layout(_Part):
-    separator: str | None = Field(default=None, pattern=r"^[\t -~]$")
+    separator: str | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     quote: Literal['"', "'", ""] | None = None
@@ -37,6 +37,15 @@ class _Layout(_Part):
     missing: list[str] | None = None
     percent: Literal["fractions", "points"] | None = None
     skip: bool | None = None
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, text: str) -> str:
+        if text.lower() in ("\\t", "tab", "\t"):
+            return "\t"
+        if len(text) != 1 or not " " <= text <= "~":
+            raise ValueError("it must be one ASCII character, or tab")
+        return text
 
 
 class _Column(_Part):
@@ -78,7 +87,11 @@ def load_schema(source: str | Schema | None) -> Schema:
         if fault["type"] == "extra_forbidden":
             why = f"is no entry of a schema.{did_you_mean(str(fault['loc'][-1]), known)}"
         else:
-            rule = "it must be a mapping" if fault["type"] == "model_type" else fault["msg"]
+            rule = (
+                "it must be a mapping"
+                if fault["type"] == "model_type"
+                else fault["msg"].removeprefix("Value error, ")
+            )
             why = f"is {fault['input']!r:.60}: {rule}."
         raise InputError(f"schema {source}: {place} {why}") from None
     schema = parsed.model_dump(exclude_none=True)

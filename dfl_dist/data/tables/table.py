@@ -18,6 +18,7 @@ from dfl_dist.data.tables.folders import (
     Source,
     files_in,
     folder_sources,
+    is_document,
     lone_source,
     name_in,
     suffix_of,
@@ -29,9 +30,6 @@ from dfl_dist.errors import InputError, did_you_mean, some
 
 _LISTED = 40  # columns in a message
 _MAY_BE_TABLES = (".txt", ".dat", ".data", ".json")
-_DOCUMENT = re.compile(
-    r".*\.(md|rst|pdf|docx?|html?|ya?ml|toml|py|r|ipynb|sh|log|crc|png|jpg|svg|bib)|[^.]*", re.I
-)
 
 
 class Table:
@@ -143,7 +141,7 @@ def open_table(source: Any, schema: Schema, wanted: Sequence[str], every_row: bo
     if has_splits := any(each.split == TRAIN for each in sources):
         sources = [each for each in sources if each.split is not None]
     used = {each.path for each in sources}
-    documents = [file for file in files if file not in used and _is_document(file)]
+    documents = [file for file in files if file not in used and is_document(file)]
     others = [names[file] for file in files if file not in used and file not in documents]
     if others and (not has_splits or len({each.client for each in sources if each.split == TRAIN}) > 1):
         why = (
@@ -168,13 +166,6 @@ def open_table(source: Any, schema: Schema, wanted: Sequence[str], every_row: bo
     if others:
         table.warnings.append(f"These files are left out, as no split's tables: {some(others)}.")
     return table
-
-
-def _is_document(file: Path) -> bool:
-    described = re.match(
-        r"(?i)readme|licen[cs]e|notes?\b|(dataset_)?info|meta|codebook|sha\d+sums", file.name
-    )
-    return suffix_of(file) not in SUFFIXES and bool(described or _DOCUMENT.fullmatch(file.name))
 
 
 def _read(file: Path, schema: Schema, request: Request) -> Sheet:

@@ -228,3 +228,21 @@ def test_a_sites_error_stays_at_that_site():
     np.savez("site1.npz", x_train=np.ones((9, 3, 2, 2), "u1"), y_train=np.arange(9) + 0.4711)
     first, own, last = at_sites(task="classification")
     assert "0.4711" in own and first == last == "rank 1 has stopped, and its own log says why."
+
+
+def test_tables_of_one_name_are_clients_by_rank_and_a_bad_cell_names_its_rank():
+    for rank in range(3):
+        Path(str(rank)).mkdir()
+        rows = np.random.default_rng(rank).normal(size=(40, 2))
+        np.savetxt(f"{rank}/patients.csv", rows, delimiter=",", header="x,y", comments="")
+    keys = {"dataset": "{}/patients.csv", "target_column": "y"}
+    at_sites(rounds=1, **keys)
+    assert at_sites(rounds=2, **keys)[0]["round"] == 2
+    assert list(clients_of("out2")) == ["2"] and command("evaluate", "out2")[0] == 0
+    Path("bad.csv").write_text(
+        Path("1/patients.csv").read_text().replace("\n", "\nsecret,1\n", 2).replace("secret", "1", 1)
+    )
+    first, own, last = at_sites({1: {"dataset": "bad.csv"}}, out="new{}", **keys)
+    assert "secret" in own and all(
+        e.endswith("rank 1 has stopped, and its own log says why.") for e in (first, last)
+    )

@@ -59,6 +59,20 @@ def test_a_patient_whom_the_files_split_or_clients_tear_apart_is_refused(load):
     assert are_apart(own_numbers) and len(np.unique(own_numbers.train.group)) > 40
 
 
+@pytest.mark.parametrize(("patients", "each"), [(60, 4), (8, 30)])
+@pytest.mark.parametrize("key", ["group_column", "client_column"])
+def test_a_name_for_each_group_or_client_is_no_input(load, patients, each, key):
+    columns, who = visits(patients, each)
+    data = load(table(**columns, name=[f"Ann {n}" for n in who]), target_column="y", **{key: "nr"})
+    assert data.train.x.shape[1] == 4 and "Ann" not in str(data.encoding)
+
+
+def test_words_that_each_fill_a_few_rows_are_no_input(load):
+    x, y = np.random.default_rng(0).normal(size=(2, 360))
+    data = load(table(x=x, name=[f"Ann {n // 4}" for n in range(360)], y=y), target_column="y")
+    assert data.train.x.shape[1] == 1 and "Ann" not in str(data.encoding)
+
+
 def test_a_dropped_column_that_only_tells_the_target_is_no_id(load):
     rng, code = np.random.default_rng(0), np.arange(600) % 60
     rows = table(x=rng.normal(size=600), code=code * 7 % 60, y=rng.integers(2, size=60)[code])

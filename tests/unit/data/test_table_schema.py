@@ -77,6 +77,7 @@ def test_what_is_declared_is_used_and_is_not_marked(load):
         ("columns: {y: {values: [no, maybe]}}", "none of the model's classes"),
         ("file: {encoding: klingon}", "encoding klingon is unknown"),
         ("file: {header_row: 99}", "no headings in that row"),
+        ("file: {separator: comma}", "it must be one ASCII character, or tab"),
         ("file: {", "cannot be read"),
         ("- a", "must be a mapping"),
     ],
@@ -100,9 +101,12 @@ def test_a_run_of_format_1_reads_its_table_as_it_did():
     assert yaml.safe_load(schema_text(schema))["columns"]["weight"]["unit"] == "kg"
 
 
-def at_sites(files, **keys):
+def at_sites(files, sent=None, **keys):
     """What each site makes of its own file, and all that the sites have sent."""
-    barrier, board, sent = threading.Barrier(len(files), timeout=30), [None] * len(files), []
+    barrier, board = threading.Barrier(len(files), timeout=30), [None] * len(files)
+    sent = [] if sent is None else sent
+
+    errors = []
 
     def site(rank):
         def gather(value):
@@ -113,10 +117,19 @@ def at_sites(files, **keys):
             barrier.wait()
             return values
 
-        return load_dataset(settings_for(files[rank], gather=gather, **keys))
+        try:
+            return load_dataset(settings_for(files[rank], gather=gather, **keys))
+        except InputError as error:
+            errors.append(error)
+            barrier.abort()
+        except threading.BrokenBarrierError:
+            pass
 
     with ThreadPoolExecutor(len(files)) as pool:
-        return list(pool.map(site, range(len(files)))), "".join(sent)
+        parts = list(pool.map(site, range(len(files))))
+    if errors:
+        raise errors[0]
+    return parts, "".join(sent)
 
 
 def hospital(rank, count=80):
@@ -168,3 +181,72 @@ def test_sites_whose_columns_differ_are_told_which(load):
     folder = load.save({"a.csv": table(**first), "b.csv": table(**second)})
     with pytest.raises(InputError, match="site of rank 0 has no column mass"):
         at_sites(sorted(folder.iterdir()), target_column="y")
+
+
+def two_sites(load, *extra, count=120):
+    """A folder with a file for each site, of two ordinary columns and the site's `extra` ones."""
+    rng = np.random.default_rng(0)
+    tables = [table(age=rng.normal(50, 9, count), y=rng.integers(2, size=count), **own) for own in extra]
+    folder = load.save(dict(zip(("a.csv", "b.csv"), tables, strict=True)))
+    return folder, sorted(folder.iterdir())
+
+
+def test_a_patients_name_stays_at_its_site(load):
+    who = np.arange(120) // 4
+    folder, files = two_sites(
+        load, *({"nr": who + 100 * n, "name": [f"Ann {n} {k}" for k in who]} for n in (1, 2))
+    )
+    keys = {"target_column": "y", "group_column": "nr"}
+    parts, sent = at_sites(files, **keys)
+    assert "Ann" not in sent and parts[0].encoding == load_dataset(settings_for(folder, **keys)).encoding
+    with pytest.raises(InputError, match=r"column name .*not sent to the other sites"):
+        at_sites(
+            files,
+            sent := [],
+            target_column="y",
+            drop_columns="nr",
+            schema={"columns": {"nr": {"type": "ignore"}}},
+        )
+    assert "Ann" not in "".join(sent)
+
+
+def test_a_rare_category_is_sent_only_if_another_site_or_the_schema_has_named_it(load):
+    rare = {"ill": ["flu"] * 117 + ["Pox"] * 3}
+    folder, files = two_sites(load, rare, {"ill": ["flu", "pox"] * 60})
+    whole = load_dataset(settings_for(folder, target_column="y"))
+    assert at_sites(files, target_column="y")[0][0].encoding == whole.encoding
+    wards = {"ill": ["flu"] * 90 + ["cold"] * 30, "ward": np.arange(120) // 15}
+    assert (
+        at_sites(two_sites(load, wards, wards)[1], target_column="y", group_column="ward")[0][
+            0
+        ].train.x.shape[1]
+        == 3
+    )
+    _, files = two_sites(load, rare, {"ill": ["flu", "cold"] * 60})
+    with pytest.raises(InputError, match=r"values: \[cold, flu\]"):
+        at_sites(files, sent := [], target_column="y")
+    assert "Pox" not in "".join(sent)
+    parts, _ = at_sites(
+        files, target_column="y", schema={"columns": {"ill": {"values": ["cold", "flu", "pox"]}}}
+    )
+    assert parts[0].train.x[:, 3].sum() + parts[0].test.x[:, 3].sum() == 3
+
+
+def test_sites_judge_a_placeholder_by_all_sites_values(load):
+    usual = np.linspace(20, 40, 120)
+    with pytest.raises(InputError, match=r"missing: \['-999'\]"):
+        at_sites(two_sites(load, {"x": usual}, {"x": [-999] * 120})[1], target_column="y")
+    _, files = two_sites(load, {"x": 40 * usual}, {"x": [999, 999, *usual[2:]]})
+    assert at_sites(files, target_column="y")[0][0].encoding["real_values"] == {"x": [999]}
+
+
+def test_a_site_with_other_units_or_codes_is_named(load):
+    level = np.random.default_rng(1).lognormal(0, 0.3, 120)
+    first = {"cr": level, "sex": ["F", "M"] * 60}
+    folder, files = two_sites(load, first, {"cr": 88 * level, "sex": [0, 1] * 60})
+    units, codes = whole = load_dataset(settings_for(folder, target_column="y")).warnings
+    assert "cr is about 88 times as large at client b as at a" in units and "sex, client a shares no" in codes
+    assert [part.warnings for part in at_sites(files, target_column="y")[0]] == [whole] * 2
+    assert not load_dataset(
+        settings_for(two_sites(load, first, first | {"cr": 2 * level})[0], target_column="y")
+    ).warnings

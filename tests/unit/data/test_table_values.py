@@ -2,8 +2,10 @@
 
 import datetime
 import gzip
+import io
 import json
 import random
+import zipfile
 from math import nan
 
 import numpy as np
@@ -49,6 +51,14 @@ def days(*dates):
         (["1", "'--", "[Not Available]", "#DIV/0!", "unknown", ".a", "2"], [1, nan, nan, nan, nan, nan, 2]),
         (["5.5 mmol/L", "7 mmol/l"], [5.5, 7]),
         (["$1,200.50", "($3)", "-$4", "5-"], [1200.5, -3, -4, -5]),
+        (["69 mL/min/1.73m2", ">90 mL/min/1.73m²", "7 ml/min/1.73m2"], [69, 90, 7]),
+        (["5.35 x10^9/L", "11x10^9/L"], [5.35, 11]),
+        (["5.35 10*3/uL", "110 10*3/uL"], [5.35, 110]),
+        (["72 /min", "110/min"], [72, 110]),
+        (["2020-01-05", "2021-03-04", *["0000-00-00"] * 3], [*days("2020-01-05", "2021-03-04"), *[nan] * 3]),
+        (["85-08-29", "01-12-31"], days("1985-08-29", "2001-12-31")),
+        (["15/08/19", "31/12/18"], days("2019-08-15", "2018-12-31")),
+        ([*[0] * 30, 2174, 27828, 99999, 99999], [*[0] * 30, 2174, 27828, 99999, 99999]),
         (["55%", "7.5 %"], [55, 7.5]),
         (["08:30", "8:45 PM", "12:15 am", "23:59:24"], [8.5, 20.75, 0.25, 23.99]),
         (["Yes", "no", "TRUE", ""], [1, 0, 1, nan]),
@@ -86,6 +96,30 @@ def test_cells_with_one_reading(load, cells, values):
         ([*MANY, *["n.d."] * 30], "'n.d.' in row 22 .*not a number", 0, [*MANY, *[nan] * 30]),
         ([*MANY, -999, "-999.0"], "mark for missing", 0, [*MANY, nan, nan]),
         ([*MANY, 999, 999], "mark for missing", 1, [*MANY, 999, 999]),
+        ([*MANY, 7777, 9999, 7777, 9999], "mark for missing", 0, [*MANY, *[nan] * 4]),
+        ([*MANY, "999.90", 999.9], "mark for missing", 0, [*MANY, nan, nan]),
+        ([*MANY, 9999], "mark for missing", 0, [*MANY, nan]),
+        *(
+            (["2020-01-05", "2021-03-04", odd, odd], cause, 0, [*days("2020-01-05", "2021-03-04"), nan, nan])
+            for odd, cause in (
+                ("9999-12-31", "mark for"),
+                ("1 Jan 1900", "mark for"),
+            )
+        ),
+        (
+            [f"12/31/{year}" for year in range(20, 80, 3)],
+            "century",
+            0,
+            days(*(f"19{year}-12-31" for year in range(20, 80, 3))),
+        ),
+        (
+            [*(f"2020-01-{day}" for day in range(10, 30)), "pending"],
+            "not a date",
+            0,
+            [*days(*(f"2020-01-{day}" for day in range(10, 30))), nan],
+        ),
+        (["15-08-29", "19-01-02"], "Which comes first", 2, days("2015-08-29", "2019-01-02")),
+        (["15.08.19", "19.01.02"], "Which comes first", 0, days("2019-08-15", "2002-01-19")),
         ([*MANY, "70 kg"], "only some numbers", 0, [*MANY, 70]),
     ],
     ids=lambda value: str(value)[-16:],
@@ -102,6 +136,8 @@ def test_cells_with_two_readings_are_settled_by_the_printed_line(load, cells, ca
         ["AA", "Aa", "aa"],
         ["1", "2", "2a", "3"],
         ["<=50", ">50"],
+        ["<5", "5", ">5"],
+        ["<1", "1", "2", ">2"],
         ["250.0", "250.00", "250.01", "V45"],
         ["+", "-"],
         ["none", "mild"],
@@ -168,6 +204,32 @@ def test_new_rows_are_read_by_the_conventions_of_training(load):
     ).x.tolist() == [[-1]]
     dated = load(text(["1/31/2024", "2/2/2024"]), **KEYS).encoding
     assert encode_rows({"x": ["2/1/2024"]}, dated).item() == encode_rows({"x": [45323]}, dated).item() == 0
+
+
+def test_a_placeholder_in_new_rows_is_refused_unless_training_had_it_as_a_value(load):
+    encoding, new = load(text(MANY), **KEYS).encoding, load.save("x\n30\n-999\n")
+    with pytest.raises(InputError, match="'-999' in row 3, far from the training rows"):
+        read_new_rows(new, encoding)
+    for entry, value in (("missing: [-999]", 0), ("type: number", (-999 - np.mean(MANY)) / np.std(MANY))):
+        declared = with_layout(encoding, str(load.save(f"columns: {{x: {{{entry}}}}}")))
+        assert read_new_rows(new, declared).x[1].item() == pytest.approx(value)
+    gains = load(text([*[0] * 300, 2174, 27828, 99999, 99999]), **KEYS)
+    assert encode_rows({"x": [99999]}, gains.encoding).item() == gains.train.x.max().item()
+
+
+def test_new_dates_keep_the_order_of_training(load):
+    for cells in (["15.08.19", "31.12.18"], ["19-08-15", "85-01-01"]):
+        data = load(text(cells), **KEYS)
+        assert encode_rows({"x": cells[:1]}, data.encoding).item() == data.train.x[0].item() == 1
+
+
+def test_an_export_with_a_rule_in_a_zip_with_a_readme_is_the_clean_table(load):
+    clean = text(MANY)
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("d/a.csv", clean.replace("\n", "\n---\t-\t-----\n", 1))
+        archive.writestr("d/README.txt", "About")
+    data = load(packed.getvalue(), "a.zip", schema=r"file: {separator: \t}", **KEYS)
+    assert data.fingerprint == load(clean, **KEYS).fingerprint
 
 
 def random_columns(rng, count):
