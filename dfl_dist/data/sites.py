@@ -23,7 +23,10 @@ def agreed(dataset: Dataset, gather: Gather, site: int) -> Dataset:
         for tensor in tensors_in(example)
     ]
     is_table = dataset.encoding is not None
-    own = {"the kind of data": "a table" if is_table else "arrays or images", "the task": dataset.task}
+    own: dict[str, Any] = {
+        "the kind of data": "a table" if is_table else "arrays or images",
+        "the task": dataset.task,
+    }
     if not (is_table and dataset.task == "next-token"):  # texts are padded to each site's longest
         own["a sample"] = (
             ", ".join(forms) if len(forms) == 1 else getattr(example, "names", None) or len(forms)
