@@ -5,7 +5,7 @@ from typing import Any
 
 from dfl_dist.algorithms.base import Algorithm
 from dfl_dist.config import Config, plugins
-from dfl_dist.config.keys import ALGORITHM_DEFAULTS, ALGORITHMS, DEFAULT_LR, Keys
+from dfl_dist.config.keys import ALGORITHM_DEFAULTS, ALGORITHMS, Keys
 from dfl_dist.errors import InputError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -90,10 +90,6 @@ def _resolve_optimizer(keys: Config) -> Config:
     if keys.optimizer == "nesterov" and not keys.momentum:
         raise InputError("optimizer=nesterov needs a momentum above 0. Set momentum, or use optimizer=sgd.")
     is_adam, optimizer = keys.optimizer in _ADAMS, f"optimizer={keys.optimizer}"
-    if is_adam and keys.lr in (None, DEFAULT_LR):
-        log.warning(
-            "lr=%g is SGD's default, and is usually too large for %s. Try 0.001", DEFAULT_LR, optimizer
-        )
     idle = dict.fromkeys(["momentum"] if is_adam else ["betas", "adam_eps"], optimizer)
     if not (is_adam or keys.momentum):
         idle["keep_optimizer_state"] = f"{optimizer} without momentum, which has no state"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 DEFAULT_CLIENTS = 100
-DEFAULT_LR = 0.1
+DEFAULT_LR, DEFAULT_ADAM_LR = 0.1, 0.001
 MAX_CLIENTS = 100_000
 MAX_Q = 1000
 _LARGE, _HUGE = 10**9, 1e38  # within an int32, and a float32
@@ -160,7 +160,7 @@ class Keys(BaseModel):
     )
     lr: _Filled[float] = _training(
         None,
-        f"the local learning rate in round 1; None: {DEFAULT_LR}, or less where a regression needs that",
+        f"the local learning rate in round 1; None: {DEFAULT_ADAM_LR} for Adam, else {DEFAULT_LR} or what a regression bears",
         ge=0,
         le=_HUGE,
     )

@@ -9,7 +9,7 @@ import torch
 
 from dfl_dist.comm.world import World
 from dfl_dist.config import Config
-from dfl_dist.config.keys import BUILT_IN, DEFAULT_CLIENTS, DEFAULT_LR
+from dfl_dist.config.keys import BUILT_IN, DEFAULT_ADAM_LR, DEFAULT_CLIENTS, DEFAULT_LR
 from dfl_dist.config.settings import select
 from dfl_dist.data.batches import InputScaler
 from dfl_dist.data.dataset import Dataset
@@ -88,11 +88,11 @@ def _load(settings: DataSettings, source: Any, config: Config, stored: dict[str,
 
 
 def stable_lr(config: Config, data: FederatedData) -> float:
-    """The default rate, or a lower one where a built-in model's regression would diverge at that."""
+    """The optimizer's default rate, or a lower one where a built-in model's regression would diverge at that."""
+    if config.optimizer in ("adam", "adamw"):
+        return DEFAULT_ADAM_LR
     is_least_squares = data.dataset.task == "regression" and config.loss in BUILT_IN["loss"]
-    if not (
-        is_least_squares and config.model in ("linear", "mlp") and config.optimizer in ("sgd", "nesterov")
-    ):
+    if not (is_least_squares and config.model in ("linear", "mlp")):
         return DEFAULT_LR
     x, scale = data.dataset.train.x, InputScaler(data.dataset, "cpu", torch.float64)
     own = stable_rate(lambda rows: scale(x[torch.from_numpy(rows)]), data.split.train, config.batch_size)

@@ -33,13 +33,15 @@ def test_a_key_without_effect_warns_and_leaves_the_same_run(keys, idle, caplog):
     assert message.startswith(f"{name}={value} has no effect under")
 
 
-@pytest.mark.parametrize(
-    ("keys", "warning"),
-    [({"optimizer": "adamw"}, "lr=0.1 is SGD's default"), (ADAM | {"algorithm": "dfedavgm"}, "of dfedavgm")],
-)
-def test_defaults_that_do_not_suit_adam_warn(keys, warning, caplog):
-    assert algorithms.resolve(dfl_dist.Config(**keys)).momentum == 0
-    assert len(caplog.messages) == 1 and warning in caplog.text
+def test_an_algorithms_momentum_does_not_suit_adam(caplog):
+    assert algorithms.resolve(dfl_dist.Config(**ADAM | {"algorithm": "dfedavgm"})).momentum == 0
+    assert len(caplog.messages) == 1 and "of dfedavgm" in caplog.text
+
+
+@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.1), ("adam", 0.001), ("adamw", 0.001)])
+def test_the_default_rate_suits_the_optimizer(optimizer, lr):
+    config = dfl_dist.Config(optimizer=optimizer, clients=4, rounds=1, local_steps=1, engine="eager")
+    assert dfl_dist.train(config).metrics[0]["lr"] == lr
 
 
 class Heavy(dfl_dist.Algorithm):
