@@ -160,7 +160,7 @@ class Keys(BaseModel):
     )
     lr: _Filled[float] = _training(
         None,
-        f"the local learning rate in round 1; None: {DEFAULT_ADAM_LR} for Adam, else {DEFAULT_LR} or what a regression bears",
+        f"the local rate in round 1; None: {DEFAULT_ADAM_LR} for Adam, else {DEFAULT_LR}, or less for a regression",
         ge=0,
         le=_HUGE,
     )
