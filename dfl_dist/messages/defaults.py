@@ -7,6 +7,7 @@ from scipy.sparse import csr_array
 
 from dfl_dist.config import Config
 from dfl_dist.config.identity import idle_keys
+from dfl_dist.errors import InputError
 from dfl_dist.topology import Topology
 
 
@@ -44,6 +45,11 @@ def default_gossip_lr(
 def default_attack_scale(attack: str, clients: int, attackers: int) -> float:
     """1, but for alie its paper's z: the attackers and the honest clients beyond it then form a majority."""
     honest, supporters = clients - attackers, max(clients // 2 + 1 - attackers, 1)
-    if attack != "alie" or not 0 < supporters < honest:  # a single honest client has no deviation
+    if attack != "alie" or not attackers or honest < 2:  # a single honest client has no deviation
         return 1.0
+    if 2 * supporters >= honest:
+        raise InputError(
+            f"attack=alie: with attackers={attackers} of {clients} clients, its paper's scale is not above 0, so "
+            "there would be no attack. Give attack_scale, such as 1, or more attackers."
+        )
     return NormalDist().inv_cdf((honest - supporters) / honest)

@@ -19,10 +19,11 @@ from dfl_dist.comm.edges import plan_edges, waves
 from dfl_dist.comm.join import join
 from dfl_dist.comm.placement import Placement
 from dfl_dist.config.keys import ALGORITHMS
+from dfl_dist.errors import InputError
 from dfl_dist.federation.sending import Sender
 from dfl_dist.messages import compressors
 from dfl_dist.messages.aggregators import trimmed_mean
-from dfl_dist.messages.defaults import default_gossip_lr
+from dfl_dist.messages.defaults import default_attack_scale, default_gossip_lr
 from dfl_dist.messages.messenger import Messenger
 from dfl_dist.messages.outbox import Step
 from dfl_dist.messages.rules import MessageRules
@@ -125,7 +126,10 @@ def test_each_client_gets_its_neighbours_tensors_of_any_type_under_nccls_rules(s
 def in_pieces_as_alone(world, seed, keys):
     placement, w = random_case(seed, world.size)
     x = torch.from_numpy(np.random.default_rng(0).normal(size=(len(w), 700)))
-    block, keys = placement.block(world.rank), {"attack": "alie", "attackers": len(w) // 3} | keys
+    block, keys = (
+        placement.block(world.rank),
+        {"attack": "alie", "attackers": len(w) // 3, "attack_scale": 1} | keys,
+    )
     own = x[block].clone()
     step(messenger(world, placement, **keys), own, csr_array(w))
     size, mixer.CHUNK_BYTES["cpu"] = mixer.CHUNK_BYTES["cpu"], 2**30
@@ -224,6 +228,13 @@ def test_alie_takes_the_z_below_which_this_share_of_the_honest_clients_lies(clie
     rules = messenger(world_module.World(torch.device("cpu")), Placement((0, clients)), **keys).rules
     false = rules.attack(None, torch.tensor(5.0), torch.tensor(2.0), None)
     assert float(false) == pytest.approx(5 - 2 * stats.norm.ppf(share))
+
+
+@pytest.mark.parametrize(("clients", "attackers"), [(100, 2), (20, 1), (21, 1), (3, 1)])
+def test_alie_asks_for_a_scale_where_its_papers_is_not_positive(clients, attackers):
+    with pytest.raises(InputError, match="Give attack_scale"):
+        default_attack_scale("alie", clients, attackers)
+    assert default_attack_scale("alie", clients, attackers + 2) > 0
 
 
 @pytest.mark.parametrize("count", [*range(1, 20), 33, 100, 129])
