@@ -66,6 +66,12 @@ def apply_finetune(
     return model.eval()  # so that the frozen parts stay in eval mode
 
 
+def warning_of_no_adapters(model: nn.Module, finetune: str | Sequence[str]) -> str | None:
+    if choices_of(finetune)[0] not in _LORA or adapted_layers(dict(model.named_parameters())):
+        return None
+    return "finetune: an adapter would be wrong on each of this model's layers, so only its head trains"
+
+
 def choices_of(finetune: str | Sequence[str]) -> list[str]:
     """The key's words or patterns, which a flag separates by commas."""
     choices = [each.strip() for each in (finetune.split(",") if isinstance(finetune, str) else finetune)]

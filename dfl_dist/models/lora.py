@@ -1,6 +1,5 @@
 """Adds peft's low-rank adapters to the layers for which they are right, and merges them again."""
 
-import logging
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -9,7 +8,6 @@ from torch import nn
 
 from dfl_dist.errors import InputError, brief, some
 
-log = logging.getLogger(__name__)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _PLAIN_PRODUCTS = (
     "Linear.forward",
@@ -51,11 +49,6 @@ def choose_layers(model: nn.Module, candidates: Collection[str], read_again: Col
         for name, part in parts.items()
         if _is_plain(part) and not (id(part.weight) in shared or name in read_again or _is_fused(model, name))
     ]
-    if not layers:
-        log.warning(
-            "finetune: an adapter would be wrong on each of this model's layers (%s), so they all stay frozen",
-            some(list(dict.fromkeys(type(part).__name__ for part in parts.values()))),
-        )
     ends = tuple(
         f".{end}" for end in usual.get(getattr(getattr(model, "config", None), "model_type", ""), ())
     )

@@ -21,6 +21,7 @@ from dfl_dist.errors import EXIT_CODES, InputError
 from dfl_dist.local.arithmetic import DeviceSettings, keep_freed_memory
 from dfl_dist.local.network import stored_entries
 from dfl_dist.local.threads import Threads
+from dfl_dist.models.finetuning import warning_of_no_adapters
 from dfl_dist.randomness import seeded
 from dfl_dist.store import folder
 from dfl_dist.store.weights import load_weights
@@ -164,7 +165,8 @@ def _start(plan: Plan, world: World, held: ExitStack) -> Rounds | Result:
         announce(plan, rank, mixing, has_server=rounds.client_models.dim() == 1)
         log.info("%-10s %s%s", "folder", out, f", resuming after round {rounds.done}" if rounds.done else "")
     record.begin(rounds.done, earlier)
-    for text in filter(None, [world.unusable_gpus, *plan.data.dataset.warnings]):
+    of_adapters = warning_of_no_adapters(plan.model.module, config.finetune)
+    for text in filter(None, [world.unusable_gpus, of_adapters, *plan.data.dataset.warnings]):
         record.warn(text)
     return rounds
 

@@ -6,6 +6,7 @@ from functools import cache
 from unittest.mock import patch
 
 import comparison
+import labelled_runs
 import numpy as np
 import pytest
 import torch
@@ -221,3 +222,12 @@ def test_the_memory_check_counts_the_base_once_on_each_gpu():
 
 def test_lora_on_the_pretended_gpu():
     assert_like_cpu(finetune="lora", lora_rank=2, devices=("cuda", "cpu", "cuda"))
+
+
+def test_the_summary_says_if_no_layer_could_be_adapted():
+    def warns(layer):
+        model = nn.Sequential(layer, nn.Linear(3, 3))
+        summary = labelled_runs.train(model, finetune="lora", lora_rank=2, overwrite=True).summary
+        return any("only its head trains" in text for text in summary["warnings"])
+
+    assert warns(nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))) and not warns(nn.Linear(3, 3))

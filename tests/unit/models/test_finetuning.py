@@ -198,9 +198,9 @@ def test_lora_leaves_frozen_what_it_could_not_merge(kind):
     assert not adapted(model)
 
 
-def test_the_head_trains_alone_where_no_layer_can_be_adapted(caplog):
+def test_the_head_trains_alone_where_no_layer_can_be_adapted():
     model = tuned("lora", nn.Sequential(Standardised(4, 4, 1), nn.Linear(4, 3)), x=torch.randn(2, 4, 4))
-    assert trained(model) == {"1.weight", "1.bias"} and "Standardised" in caplog.text
+    assert trained(model) == {"1.weight", "1.bias"}
 
 
 def test_stored_adapters_keep_their_layers_but_are_not_merged_wrongly():
