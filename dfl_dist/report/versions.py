@@ -50,5 +50,7 @@ def name_by_code(runs: Sequence[Run], settings: Sequence[dict[str, Any]]) -> Non
 
 def _version(checksums: dict[str, str] | None, is_plain: bool) -> str:
     """The data function's code does not count, since the data's own fingerprint does. Values may follow the seed."""
-    kept = sorted(item for item in (checksums or {}).items() if item[0] not in ("dataset", "values"))
+    kept = sorted(
+        item for item in (checksums or {}).items() if item[0] not in ("dataset", "values", "loss value")
+    )
     return hashlib.sha256(repr([kept, is_plain]).encode()).hexdigest()[:6]

@@ -54,7 +54,7 @@ class Classification(Task):
         """A column for each output, in float64. A single output stands for class 1 against class 0."""
         scores = scores.double()
         if self.gives_probabilities:
-            scores = scores.logit() if scores[0].numel() == 1 else scores.log()
+            scores = _log_odds(scores) if scores[0].numel() == 1 else scores.log()
         return for_each_class(scores)
 
     def probabilities(self, scores: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class Multilabel(Task):
 
     def logits(self, scores: Tensor) -> Tensor:
         scores = scores.reshape(len(scores), -1)[:, : len(self.classes)].double()
-        return scores.logit() if self.gives_probabilities else scores
+        return _log_odds(scores) if self.gives_probabilities else scores
 
     def probabilities(self, scores: Tensor) -> Tensor:
         return self.logits(scores).sigmoid()
@@ -147,6 +147,13 @@ class Multilabel(Task):
 
     def _auprc(self, outcomes: np.ndarray) -> float:
         return self._over_labels(_ranking("average_precision_score"), outcomes)
+
+
+def _log_odds(probabilities: Tensor) -> Tensor:
+    """A squared error leaves outputs below 0 and above 1. Those keep their order."""
+    limits = torch.finfo(probabilities.dtype)
+    within = probabilities.clamp(limits.tiny, 1 - limits.eps / 2)
+    return within.logit() + (probabilities - within)
 
 
 def defined_mean(values: np.ndarray | list[float]) -> float:

@@ -19,10 +19,12 @@ from dfl_dist.local import traits
 from dfl_dist.local.schedule import Sampling
 from dfl_dist.models import build_model
 from dfl_dist.models.adopting import adopt, own_copy, settle_buffers
-from dfl_dist.models.calling import enter_training, eval_mode_parts
+from dfl_dist.models.calling import enter_training, eval_mode_parts, try_scores
+from dfl_dist.models.copying import copy_module
 from dfl_dist.models.finetuning import apply_finetune, holds_base_in_bf16
 from dfl_dist.models.pretrained.base import Base
 from dfl_dist.models.pretrained.inputs import refuse_unread
+from dfl_dist.randomness import seeded
 from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification
 from dfl_dist.tasks.labels import own_numbers, require_outputs, tell_of_ranks
@@ -33,8 +35,9 @@ from dfl_dist.tasks.regression import Regression
 from dfl_dist.training.preparation.frozen_part import FirstPart, find_first_part
 from dfl_dist.training.preparation.init_from import InitialWeights
 from dfl_dist.training.preparation.trial import Trial, fit_task, try_model
+from dfl_dist.training.preparation.users_loss import value_on_fixed_outputs
 from dfl_dist.training.saving.model_file import describe_forward, describe_inputs, made_up_inputs
-from dfl_dist.training.saving.provenance import describe_code, weights_checksum
+from dfl_dist.training.saving.provenance import LOSS_VALUE, describe_code, weights_checksum
 
 log = logging.getLogger(__name__)
 
@@ -88,10 +91,14 @@ def prepare_model(
 
     x, labels = _some_samples(data, traits.PROBE_SAMPLES, dtype)
     is_users = config.model not in BUILT_IN["model"] and not base
-    if is_users or config.loss not in BUILT_IN["loss"]:
-        own_loss = None if config.loss in BUILT_IN["loss"] else UsersLoss(config.loss, config.keys_of("loss"))
+    own_loss = None if config.loss in BUILT_IN["loss"] else UsersLoss(config.loss, config.keys_of("loss"))
+    if is_users or own_loss:
         task = fit_task(task, module, x, labels, own_loss)
     code = describe_code(config, module, x)
+    if own_loss:
+        with seeded(0), torch.enable_grad():
+            scores = try_scores(copy_module(module), x)
+            code[LOSS_VALUE] = repr(value_on_fixed_outputs(own_loss, scores, labels))
     about = {"task": task.name, **asdict(task), **describe_inputs(data.dataset), "outputs": outputs}
     about["forward"] = describe_forward(module, made_up_inputs(about, dtype)) if is_users else None
     about |= {"client_names": data.names} | ({"base": base.describe()} if base else {})

@@ -23,6 +23,7 @@ from dfl_dist.tasks.base import Task
 from dfl_dist.tasks.classes import Classification, Multilabel
 from dfl_dist.tasks.losses import Loss
 from dfl_dist.tasks.outputs import ends_in, is_read_as_probabilities
+from dfl_dist.training.preparation.users_loss import refuse_broadcast, refuse_signs, wants_probabilities
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ def fit_task(task: Task, model: nn.Module, x: Tensor, y: Tensor, own_loss: Loss 
                 "model: the first item of its tuple would be taken as its scores, but only a later one has a "
                 "column for each class. Put the scores first."
             )
+        if own_loss:
+            refuse_broadcast(own_loss, scores, y)
         if own_loss and not task.fits(scores, y, own_loss=True):
             return replace(task, loss_only=True)
         if not isinstance(task, Classification | Multilabel):
@@ -60,8 +63,12 @@ def fit_task(task: Task, model: nn.Module, x: Tensor, y: Tensor, own_loss: Loss 
         # Over several classes, a built-in loss takes any outputs for logits, as torch's does.
         has_logit_each = isinstance(task, Multilabel) or scores[0].numel() == 1
         in_training = has_logit_each and ends_in(scores, "Sigmoid")
-        by_loss = own_loss is not None and is_read_as_probabilities(scores, try_loss(own_loss, scores, y))
         in_evaluation = ends_in(try_scores(trial.eval(), x), "Sigmoid", "Softmax")
+        by_loss = own_loss is not None and is_read_as_probabilities(scores, try_loss(own_loss, scores, y))
+        if own_loss and isinstance(task, Classification) and task.classes == ["-1", "1"] and not task.labels:
+            refuse_signs(own_loss, scores, y)
+        if own_loss and has_logit_each:
+            by_loss = by_loss or in_evaluation or wants_probabilities(own_loss, scores, y)
     return replace(task, gives_probabilities=by_loss or in_evaluation, trains_on_probabilities=in_training)
 
 

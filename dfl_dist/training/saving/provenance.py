@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,7 +23,7 @@ from dfl_dist.models.copying import reachable, tensors_of
 from dfl_dist.models.tracing import forward_checksum
 
 log = logging.getLogger(__name__)
-FORWARD, FROZEN, VALUES = "forward", "frozen", "values"
+FORWARD, FROZEN, VALUES, LOSS_VALUE = "forward", "frozen", "values", "loss value"
 _VALUES_READ = 10_000  # of each tensor
 
 
@@ -104,6 +105,22 @@ def compare_code(stored: Mapping[str, Any], current: Mapping[str, Any], out: Pat
         return "other parameters of the model are frozen"
     if FORWARD in code and _same_version("torch", stored, current):
         return "the model's forward has changed"
+    if LOSS_VALUE in code and "loss" in (*code, *sources):
+        before, now = (float(run["code"][LOSS_VALUE]) for run in (stored, current))
+        if not math.isclose(before, now, rel_tol=1e-5):  # another machine may round otherwise
+            return "the loss gives other values"
+    for change in changes_of_code(stored, current):
+        log.warning(
+            f"{change} from when {out} was written. Its stored rounds stand, and any further ones use what you "
+            "give now; --overwrite starts afresh"
+        )
+    return None
+
+
+def changes_of_code(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """The changes that need not matter."""
+    code, sources = (_changed(stored[kind], current[kind]) for kind in ("code", "sources"))
+    code = [part for part in code if part != LOSS_VALUE]
     changes = [f"the {part}'s source file differs" for part in sources if part != "first weights"]
     changes += ["the module's first weights differ"] if "first weights" in sources else []
     changes += ["the model's forward, or torch's version, differs"] if FORWARD in code else []
@@ -118,11 +135,7 @@ def compare_code(stored: Mapping[str, Any], current: Mapping[str, Any], out: Pat
         ]
     elif stored.get("code"):
         changes += ["Python's version, and so perhaps your code, differs"] if code else []
-    for change in changes:
-        log.warning(
-            "%s from when %s was written. The stored run stands; --overwrite starts afresh", change, out
-        )
-    return None
+    return changes
 
 
 def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

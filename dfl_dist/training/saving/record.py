@@ -17,6 +17,7 @@ from dfl_dist.store.splits import write_split
 from dfl_dist.store.tables import as_csv
 from dfl_dist.training.logs.tracking import Trackers
 from dfl_dist.training.preparation.plan import Plan
+from dfl_dist.training.saving.provenance import changes_of_code
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,10 @@ class Record:
             return
         folder.prune(self.out, keep=2, up_to=done)
         before = (folder.read_summary(self.out) or {}) if done else {}
+        changes = changes_of_code(before, self.identity) if "code" in before else []
+        of_code = [f"after round {done}, {change} from before" for change in changes]
         self.summary["warnings"] = list(
-            dict.fromkeys([*before.get("warnings", []), *self.summary["warnings"]])
+            dict.fromkeys([*before.get("warnings", []), *of_code, *self.summary["warnings"]])
         )
         self.summary["warnings_of_evaluation"] = before.get("warnings_of_evaluation", [])
         for change in before.get("on_resuming", ()):

@@ -235,3 +235,100 @@ def test_f1_and_auprc_are_the_positive_classs_or_the_mean_over_both(positive):
     assert [task.measure(name, outcomes) for name in ("f1", "auprc")] == pytest.approx(
         np.mean([f1, auprc], 1)
     )
+
+
+def squared(outputs, labels):
+    return (outputs - labels).square().mean()
+
+
+def entropy(outputs, labels):
+    return -(labels * outputs.log() + (1 - labels) * (1 - outputs).log()).mean()
+
+
+AMOUNTS = with_targets(lambda x: 2 * x[:, 0] + x[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("end", "loss", "data"),
+    [
+        (torch.flatten, squared, AMOUNTS),
+        (torch.flatten, lambda outputs, labels: 2 * functional.l1_loss(outputs, labels), AMOUNTS),
+        (nn.Identity(), lambda outputs, labels: squared(outputs.squeeze(1), labels.to(outputs)), AMOUNTS),
+        (torch.sigmoid, entropy, BINARY),
+        (nn.Identity(), lambda outputs, labels: torch.where(labels == 1, -outputs, outputs).mean(1), BINARY),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_loss_that_pairs_each_output_with_every_label_is_refused(end, loss, data):
+    assert "labels.view_as(outputs)" in refusal(KEYS | {"loss": loss}, 1, lambda: Ending(1, end), data)
+
+
+def of_pairs(outputs, labels):
+    return (-(outputs[:, None] - outputs) * (labels.view(-1, 1) - labels.view(-1)).sign()).sigmoid().mean()
+
+
+@pytest.mark.parametrize(
+    "loss", [of_pairs, lambda outputs, labels: squared(outputs, labels.view_as(outputs))]
+)
+def test_a_loss_that_gives_both_one_shape_or_means_all_pairs_trains_as_in_a_plain_loop(loss):
+    def build():
+        return Ending(1, torch.flatten)
+
+    assert gap(run(KEYS | {"loss": loss}, 1, build, AMOUNTS), plain_loop(build, loss, AMOUNTS)) < 1e-9
+
+
+def hinge(outputs, labels):
+    return (1 - outputs[:, 0] * labels).relu()
+
+
+def sigmoid_by_hand(z):
+    return 1 / (1 + (-z).exp())
+
+
+SIGNS = with_targets(lambda x: np.where(x[:, 0] + x[:, 1] > 0, 1, -1))
+
+
+@pytest.mark.parametrize(
+    ("end", "loss", "data", "cut"),
+    [
+        (nn.Identity(), nn.MSELoss(), BINARY, 0.5),
+        (nn.Identity(), nn.L1Loss(), SIGNS, 0.5),
+        (nn.Identity(), functional.huber_loss, LABELS, 0.5),
+        (torch.flatten, squared, BINARY, 0.5),
+        (sigmoid_by_hand, lambda p, y: entropy(p[:, 0], y), BINARY, 0.5),
+        (sigmoid_by_hand, lambda p, y: entropy(p[:, 0].clamp(1e-6, 1 - 1e-6), y), BINARY, 0.5),
+        (sigmoid_by_hand, lambda p, y: -torch.where(y == 1, p[:, 0], 1 - p[:, 0]).log(), BINARY, 0.5),
+        (torch.flatten, lambda z, y: squared(z.sigmoid(), y), BINARY, 0),
+        (torch.flatten, lambda z, y: squared(z, 2 * y - 1), BINARY, 0),
+        (nn.Identity(), lambda z, y: hinge(z, 2 * y - 1), SIGNS, 0),
+        (nn.Identity(), lambda z, y: (z[:, 0] * (1 - 2 * y)).relu(), BINARY, 0),
+    ],
+)
+def test_outputs_are_cut_where_their_loss_parts_the_classes(end, loss, data, cut):
+    y = data["y_test"] > 0
+    model = Ending(y[0].size, end).double()
+    outcome = run(
+        KEYS | {"loss": loss, "engine": "eager", "rounds": 4}, 1, lambda: Ending(y[0].size, end), data
+    )
+    model.load_state_dict(dfl_dist.load_weights(outcome.out))
+    outputs, line = model(torch.from_numpy(data["x_test"])).detach().reshape(y.shape), outcome.lines[-1]
+    assert ((outputs > 0) != (outputs > 0.5)).any()
+    f1 = metrics.f1_score(y, outputs > cut, average="binary" if y.ndim == 1 else "macro")
+    assert (line["test_f1"], line["test_auroc"]) == pytest.approx((f1, metrics.roc_auc_score(y, outputs)))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "loss"),
+    [
+        (1, hinge),
+        (1, lambda z, y: hinge(z, torch.where(y == -1, -1, 1))),
+        (2, lambda z, y: hinge(z.diff(), y)),
+    ],
+)
+def test_a_loss_that_was_written_for_signs_is_refused_until_it_gets_them(outputs, loss):
+    def build():
+        return mlp(outputs)
+
+    assert "2 * labels - 1" in refusal(KEYS | {"loss": loss}, 1, build, SIGNS)
+    outcome = run(KEYS | {"loss": lambda z, y: loss(z, 2 * y - 1)}, 1, build, SIGNS)
+    assert gap(outcome, plain_loop(build, loss, SIGNS)) < 1e-9

@@ -92,7 +92,26 @@ def test_a_setting_that_a_scripts_loss_reads_belongs_to_the_result(setting, read
         return len(Study(find_runs([Path("runs")])).groups)
 
     assert [groups(2, 0), groups(2, 1), groups(2, 0)] == [1, 1, 1] and "differs" not in caplog.text
-    assert [groups(4, 0), groups(4, 2)] == [1, 2] and "the loss's code, a setting" in caplog.text
+    assert groups(4, 2) == 2
+    with pytest.raises(dfl_dist.InputError, match="the loss gives other values"):
+        groups(4, 0)
+
+
+def test_an_edited_loss_resumes_only_if_its_values_are_the_same_and_the_summary_says_so(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def warnings(body, rounds):
+        Path("edited.py").write_text(f"from torch.nn.functional import *\ndef loss(z, y): return {body}")
+        sys.modules.pop("edited", None)
+        said = train(defined(), loss="edited:loss", rounds=rounds).summary["warnings"]
+        return [text for text in said if "differs" in text]
+
+    assert warnings("cross_entropy(z, y)", 1) == warnings("cross_entropy(z, y)", 2) == []
+    with pytest.raises(dfl_dist.InputError, match="the loss gives other values"):
+        warnings("cross_entropy(z, y, label_smoothing=0.1)", 3)
+    wanted = ["after round 2, the loss's source file differs from before"]
+    assert [warnings("nll_loss(z.log_softmax(1), y)", rounds) for rounds in (3, 4)] == [wanted, wanted]
 
 
 @pytest.mark.parametrize(
