@@ -1,4 +1,4 @@
-"""`dfl-dist predict`: a run's model on new inputs, as a CSV file."""
+"""`dfl-dist predict`: a run's model on new inputs, as a CSV or JSON Lines file."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,13 @@ def main(argv: Sequence[str]) -> int:
         metavar="FILE",
         help="a table, a .npy or .npz file, an image, or a folder of images",
     )
-    parser.add_argument("--out", type=user_path, required=True, metavar="FILE.csv", help="the file to write")
+    parser.add_argument(
+        "--out",
+        type=user_path,
+        required=True,
+        metavar="FILE.csv",
+        help="the file to write; a .jsonl file keeps texts exact",
+    )
     add_schema(parser)
     add_number(
         parser,

@@ -19,7 +19,9 @@ from dfl_dist.config.keys import BUILT_IN, FROM_PYTHON
 from dfl_dist.config.settings import select
 from dfl_dist.data.federated import FederatedData, HeldOut
 from dfl_dist.data.inputs import Source
+from dfl_dist.data.padding import MASK
 from dfl_dist.data.sources.loading import DataSettings, load_dataset
+from dfl_dist.data.sources.token_files import read_token_tests, token_files
 from dfl_dist.errors import InputError
 from dfl_dist.local.arithmetic import tensor_float
 from dfl_dist.randomness import seeded
@@ -124,11 +126,17 @@ def _new_sets(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[s
 def _read_new(run: StoredRun, model: TrainedModel, options: Namespace) -> dict[str, tuple[Any, Tensor]]:
     name, path = options.dataset, Path(options.dataset).expanduser()
     is_leaf = not model.form.encoding and (path.suffix.lower() == ".json" or any(path.glob("test/*.json")))
-    if name and not (name in BUILT_IN["dataset"] or plugins.is_reference(name) or is_leaf):
+    has_tokens = bool(name and not model.form.encoding and token_files(path))
+    if name and not (name in BUILT_IN["dataset"] or plugins.is_reference(name) or is_leaf or has_tokens):
         return read_sets(path, model.form, model.task, run.keys["split_column"])
     keys = {"dataset": name, "data_dir": options.data_dir or run.locate("data_dir"), "seed": run.keys["seed"]}
     keys |= {f"dataset.{key}": value for key, value in run.part_keys("dataset", name).items()}
     settings = select(Config.of(keys | {"task": model.task.name, "model": FROM_PYTHON}), DataSettings)
     if base := run.base(options.model):
         settings = replace(settings, pad_token=base.data_settings(settings).pad_token)
+    if has_tokens:
+        settings = replace(settings, max_length=run.keys["max_length"])
+        return sets_of(
+            read_token_tests(path, settings, MASK in (model.form.names or ())), model.form, model.task
+        )
     return sets_of(load_dataset(settings), model.form, model.task)

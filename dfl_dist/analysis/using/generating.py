@@ -10,6 +10,7 @@ from torch import Tensor
 from dfl_dist.data.text import characters
 from dfl_dist.data.text.samples import Cells, prompt_tokens
 from dfl_dist.data.text.tokens import Tokenizer
+from dfl_dist.errors import some
 from dfl_dist.tasks.losses import classes_last
 
 if TYPE_CHECKING:
@@ -30,9 +31,17 @@ def generate(model: "TrainedModel", cells: Cells, max_new_tokens: int) -> list[s
     encoding = model.form.encoding or {}
     tokenizer, spec = encoding.get("tokenizer"), encoding["text"]
     prompts = prompt_tokens(cells, spec, model.classes, tokenizer)
-    rows_by_length = defaultdict(list)
+    rows_by_length, too_long = defaultdict(list), []
     for row, prompt in enumerate(prompts):
-        rows_by_length[len(prompt)].append(row)
+        if tokenizer and len(prompt) >= tokenizer.limit:
+            too_long.append(row + 1)
+        else:
+            rows_by_length[len(prompt)].append(row)
+    if tokenizer and too_long:
+        log.warning(
+            f"{len(too_long):,} of {len(prompts):,} prompts fill all of the model's {tokenizer.limit:,} positions, so "
+            f"their answers are empty. Shorten the rows {some(too_long)}"
+        )
     answers = [("", False)] * len(prompts)
     for rows in rows_by_length.values():
         for first in range(0, len(rows), _AT_ONCE):
@@ -54,12 +63,10 @@ def generate(model: "TrainedModel", cells: Cells, max_new_tokens: int) -> list[s
 
 def _tokens(module: Any, tokenizer: Tokenizer, x: Tensor, most: int) -> list[tuple[str, bool]]:
     """Each answer, and whether it was cut short."""
-    if (count := min(most, tokenizer.limit - x.shape[1])) < 1:
-        return [("", True)] * len(x)
     whole = module.generate(
         x,
         attention_mask=torch.ones_like(x),
-        max_new_tokens=count,
+        max_new_tokens=min(most, tokenizer.limit - x.shape[1]),
         max_length=None,
         do_sample=False,
         num_beams=1,

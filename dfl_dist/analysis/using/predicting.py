@@ -1,13 +1,14 @@
-"""Writes a trained model's answers for a file of inputs as CSV, a chunk at a time."""
+"""Writes a trained model's answers for a file of inputs as CSV or JSON Lines, a chunk at a time."""
 
 import csv
+import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from dfl_dist.tasks.regression import Regression
 
 log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_PREDICTIONS = re.compile(rb'"?prediction(_|\r\n|,"?(p_|file\r\n|row[,\r]))|\{"prediction[_"]')
 
 
 def write_predictions(model: TrainedModel, file: Path, out: Path, seed: int, max_new_tokens: int) -> int:
@@ -31,18 +33,19 @@ def write_predictions(model: TrainedModel, file: Path, out: Path, seed: int, max
     _require_free(out, file)
     inputs = read_inputs(file, model.form)
     identity = {"file": inputs.files} if isinstance(inputs, ImageInputs) else getattr(inputs, "identity", {})
+    names = header + [f"{name} (input)" if name in header else name for name in identity]
     draft, unsound = out.with_name(f".{out.name}.{os.getpid()}.partial"), 0
+
+    def rows() -> Iterator[list[Any]]:
+        nonlocal unsound
+        for place, row in enumerate(_answers(model, inputs, seed, max_new_tokens)):
+            unsound += row is None
+            yield (row or [None] * len(header)) + [cells[place] for cells in identity.values()]
+
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with open(draft, "w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-            writer = csv.writer(stream)
-            writer.writerow(
-                header + [_text(f"{name} (input)" if name in header else name) for name in identity]
-            )
-            for place, row in enumerate(_answers(model, inputs, seed, max_new_tokens)):
-                unsound += row is None
-                whose = [_text(cells[place]) for cells in identity.values()]
-                writer.writerow((row or [""] * len(header)) + whose)
+            _WRITERS[out.suffix.lower()](stream, names, rows())
         draft.replace(out)
     except OSError as error:
         raise InputError(f"out: cannot write {out} ({error.strerror}). Give another --out.") from None
@@ -54,14 +57,35 @@ def write_predictions(model: TrainedModel, file: Path, out: Path, seed: int, max
     return len(inputs)
 
 
+def _write_csv(stream: TextIO, names: list[str], rows: Iterable[list[Any]]) -> None:
+    writer, changed = csv.writer(stream), 0
+    writer.writerow(map(_cell, names))
+    for row in rows:
+        writer.writerow(cells := list(map(_cell, row)))
+        changed += cells != row
+    if changed:
+        log.warning(
+            f"in {changed:,} rows, a text got a leading apostrophe so that no spreadsheet runs it as a formula. "
+            "For the exact texts, let --out end in .jsonl"
+        )
+
+
+def _write_json_lines(stream: TextIO, names: list[str], rows: Iterable[list[Any]]) -> None:
+    for row in rows:
+        print(json.dumps(dict(zip(names, row, strict=True)), ensure_ascii=False), file=stream)
+
+
+_WRITERS = {".csv": _write_csv, ".jsonl": _write_json_lines}
+
+
 def _require_free(out: Path, file: Path) -> None:
-    if out.suffix.lower() != ".csv":
-        raise InputError(f"out must name a .csv file, but is {out}.")
+    if out.suffix.lower() not in _WRITERS:
+        raise InputError(f"out must name a .csv file or a .jsonl file, but is {out}.")
     if os.path.exists(out) and os.path.exists(file) and out.samefile(file):
         raise InputError(f"out: {out} is the input, which would be lost. Give another --out.")
     if os.path.isfile(out) and out.stat().st_size:
         with open(out, "rb") as stream:
-            if not re.match(rb'"?prediction(_|\r\n|,"?(p_|file\r\n|row[,\r]))', stream.read(32)):
+            if not _PREDICTIONS.match(stream.read(32)):
                 raise InputError(
                     f"out: {out} exists, and holds no predictions. Give another --out, or remove it."
                 )
@@ -73,7 +97,7 @@ def _answers(model: TrainedModel, inputs: Any, seed: int, max_new_tokens: int) -
             raise InputError(
                 "this model continues texts. Give them as a table, such as a .jsonl or .csv file."
             )
-        yield from ([_text(text)] for text in generate(model, inputs.x, max_new_tokens))
+        yield from ([text] for text in generate(model, inputs.x, max_new_tokens))
         return
     for _, scores, _ in model.scores_in_chunks(inputs, seed):
         yield from _rows(model, scores.cpu())
@@ -109,16 +133,16 @@ def _rows(model: TrainedModel, scores: Tensor) -> Iterator[list[Any] | None]:
     numbers = task.values(scores) if isinstance(task, Regression) else task.probabilities(scores)
     words: list[list[str]] = [[]] * len(scores)
     if isinstance(task, Classification):
-        names = [[_text(name)] for name in model.classes]
+        names = [[name] for name in model.classes]
         words = [names[answer] for answer in task.answers(scores).tolist()]
     elif isinstance(task, Multilabel):
-        words = [[_text(";".join(compress(task.classes, has)))] for has in (numbers > 0.5).tolist()]
+        words = [[";".join(compress(task.classes, has))] for has in (numbers > 0.5).tolist()]
     for first, rest, is_sound in zip(
         words, numbers.tolist(), torch.isfinite(numbers).all(1).tolist(), strict=True
     ):
         yield first + rest if is_sound else None
 
 
-def _text(name: str) -> str:
+def _cell(value: Any) -> Any:
     """A label such as -1 is no formula, and stays a number."""
-    return name if _NUMBER.fullmatch(name) else not_a_formula(name)
+    return not_a_formula(value) if isinstance(value, str) and not _NUMBER.fullmatch(value) else value

@@ -14,7 +14,7 @@ from dfl_dist.data.sources.npz import PARTS
 from dfl_dist.errors import InputError, some
 
 _Arrays = dict[str, Any]
-_LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
+LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
 
 
 def with_bundles(arrays: _Arrays, settings: DataSettings) -> _Arrays:
@@ -63,7 +63,7 @@ def _refuse_pairs(x: _Arrays, y: Any) -> None:
 
 def _with_masked_labels(x: _Arrays, y: Any, part: str) -> _Arrays:
     """Turns the masks that say which tokens a language model learns into labels, which are LEFT_OUT elsewhere."""
-    masks, tokens = [name for name in _LOSS_MASKS if name in x], x[TOKENS]
+    masks, tokens = [name for name in LOSS_MASKS if name in x], x[TOKENS]
     if not masks or (y is not None and _lengths(y) != _lengths(tokens)):
         return {}
     labels = list(map(np.asarray, tokens if y is None else y))

@@ -21,7 +21,7 @@ from dfl_dist.data.sources.built_in import read_built_in
 from dfl_dist.data.sources.folder import array_files, read_folder
 from dfl_dist.data.sources.leaf import read_leaf
 from dfl_dist.data.sources.npz import read_npz
-from dfl_dist.data.sources.token_files import holds_token_records, read_token_records
+from dfl_dist.data.sources.token_files import read_token_files, token_files
 from dfl_dist.data.sources.torch_datasets import read_parts, with_label_names
 from dfl_dist.data.tables import is_table, read_table
 from dfl_dist.data.tables.folders import SUFFIXES
@@ -37,7 +37,9 @@ def load_dataset(config: DataSettings, given: Any = None) -> Dataset:
         raise InputError("dataset is empty. Give a name, a file, a folder or module:function.")
     try:
         dataset = for_model(_read(config, given), config)
-        if config.max_length and "max_length" not in (dataset.encoding or ()):
+        if config.max_length and not (
+            "max_length" in (dataset.encoding or ()) or token_files(Path(config.dataset).expanduser())
+        ):
             _log.warning("max_length is not used: it cuts a table's text_column, and there is none.")
         if dataset.encoding and config.normalize != "auto":
             _log.warning(
@@ -69,8 +71,8 @@ def _read(config: DataSettings, given: Any) -> Dataset:
     columns = [key for key in (*COLUMN_KEYS, "schema") if getattr(config, key)]
     is_code = given is not None or plugins.is_reference(config.dataset)
     path = None if is_code or config.dataset in BUILT_IN["dataset"] else _find(config)
-    if path and not columns and holds_token_records(path):
-        return from_arrays(read_parts((read_token_records(path), None), config), config)
+    if path and not columns and token_files(path):
+        return read_token_files(path, config)
     if path and ((is_table(path) and not _holds_arrays(path)) or (columns and path.suffix.lower() != ".npz")):
         return read_table(path, config)
     if is_code:

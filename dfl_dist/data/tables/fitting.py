@@ -271,7 +271,7 @@ class _Fitting:
             self.notes.append(f"not used: {some(self.roles.others)}")
         tokenizer = self.settings.tokenizer
         x, targets, rows = text_samples(
-            self.cells, encoding["text"], encoding["classes"], tokenizer, labelled
+            self.cells, encoding["text"], encoding["classes"], tokenizer, labelled, parts[TEST]
         )
         whole = self._samples(x, y if targets is None else targets.numpy(), rows)
         return [whole.take(np.isin(rows, part)) for part in parts]

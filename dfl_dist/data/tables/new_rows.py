@@ -103,7 +103,9 @@ def encode_sets(path: Path, encoding: Schema, split_column: str | None) -> dict[
             torch.from_numpy(read_targets(targets, task, encoding["classes"], amounts)),
         )
     else:
-        x, tokens, rows = text_samples(_cells(table, encoding), *_of_text(encoding), False)
+        x, tokens, rows = text_samples(
+            _cells(table, encoding), *_of_text(encoding), False, np.flatnonzero(splits == TEST)
+        )
         if tokens is None or not len(rows):
             raise InputError(f"column {encoding['text_column']} holds no text.")
         y = tokens

@@ -68,7 +68,12 @@ def fit_text(
 
 
 def text_samples(
-    cells: Cells, spec: Spec, classes: list[str], tokenizer: Tokenizer | None, labelled: bool
+    cells: Cells,
+    spec: Spec,
+    classes: list[str],
+    tokenizer: Tokenizer | None,
+    labelled: bool,
+    test_rows: Any = (),
 ) -> tuple[Inputs, Tensor | None, np.ndarray]:
     """The inputs, the next tokens unless the rows are labelled, and the row that each sample is from."""
     length, rows = spec["max_length"], np.flatnonzero(has_text(cells))
@@ -80,7 +85,7 @@ def text_samples(
         return tokenizer.whole(_plain(cells["text"]), length), None, np.arange(len(cells["text"]))
     if spec.get("chat") or cells["prompt"]:
         answers = (_conversations if spec.get("chat") else _answers)(cells, rows, tokenizer)
-        samples = _truncated(list(answers), length)
+        samples = _truncated(list(answers), length, test_rows)
     else:
         samples = list(_pieces(cells, rows, tokenizer, length))
     inputs, targets = [tokens[:-1] for _, tokens, _ in samples], [labels[1:] for *_, labels in samples]
@@ -151,16 +156,18 @@ def _conversations(cells: Cells, rows: np.ndarray, tokenizer: Tokenizer) -> Iter
         yield from ((row, _joined(tokens), _joined(labels)) for tokens, labels in turns)
 
 
-def _truncated(samples: list[_Labelled], length: int) -> list[_Labelled]:
+def _truncated(samples: list[_Labelled], length: int, test_rows: Any) -> list[_Labelled]:
     kept = [(row, x[:length], y[:length]) for row, x, y in samples if (y[1:length] != LEFT_OUT).any()]
     if samples and not kept:
         raise InputError(
             f"no answer begins within max_length={length} tokens. Raise it, or shorten the prompts."
         )
     if longer := sum(len(tokens) > length for _, tokens, _ in samples):
+        tests, kept_tests = (np.isin([row for row, *_ in part], test_rows).sum() for part in (samples, kept))
         log.warning(
             f"{longer:,} of {len(samples):,} samples are longer than max_length={length}, and end there. "
-            f"{len(samples) - len(kept):,} of them keep no answer, and are left out"
+            f"{len(samples) - len(kept):,} of them keep no answer, and are left out, among them "
+            f"{tests - kept_tests:,} of the {tests:,} test samples"
         )
     return kept
 

@@ -1,10 +1,12 @@
 """Reads a model's tokenizer, tells the model where its texts stop, and writes the tokenizer as a run used it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from dfl_dist.data.text.chats import end_of_turn
 from dfl_dist.data.text.tokens import Tokenizer
+from dfl_dist.errors import some
 from dfl_dist.models.pretrained.inputs import most_tokens
 
 
@@ -50,6 +52,21 @@ def save_tokenizer(tokenizer: Tokenizer, max_length: int | None, generates: bool
         template = [*(word for word, _ in opening), "$A"]
         library.backend_tokenizer.post_processor = TemplateProcessing(template, special_tokens=opening)
     library.save_pretrained(folder)
+    if not (generates and library.chat_template):  # messages go through the template, which keeps them text
+        _warn_of_spellings(tokenizer)
+
+
+def _warn_of_spellings(tokenizer: Tokenizer) -> None:
+    words = list(tokenizer.special.values())
+    if differing := [
+        word
+        for word, in_run in zip(words, tokenizer.bare(words), strict=True)
+        if tokenizer.library.encode(word, add_special_tokens=False) != in_run.tolist()
+    ]:
+        logging.getLogger(__name__).warning(
+            f"the run reads {some(differing)} inside a text as text, and the exported tokenizer as a special "
+            "token. The export scores texts with such a spelling differently"
+        )
 
 
 def _listed(tokens: int | list[int] | None) -> list[int]:

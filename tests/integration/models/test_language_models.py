@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 from sampling import pairs
+from standing_ranks import on_ranks
 from tiny_pretrained import LETTERS, TEMPLATE, chat, export, letters, load_export, of_letters
 from torch.nn import functional
-from using_runs import command, evaluate, predict, train
+from using_runs import command, evaluate, predict, read_rows, train
 
 import dfl_dist
 from dfl_dist import InputError
@@ -105,7 +106,9 @@ def test_every_row_is_answered_even_if_its_prompt_is_empty_or_too_long():
     write_lines(some_texts())
     train(**TEXT | LORA, model=of_letters(tokenizer=letters()), precision="bf16")
     write_lines([{"text": text} for text in ("a " * 40, "", "b " * 31, "c")])
-    answers = [row["prediction"].split() for row in predict("rows.jsonl", "--max_new_tokens=3")]
+    said = command("predict", "run", "rows.jsonl", "--out=answers.csv", "--max_new_tokens=3")[2]
+    answers = [row["prediction"].split() for row in read_rows("answers.csv")]
+    assert "1 of 4 prompts fill all of the model's 32 positions" in said and "the rows 1\n" in said
     assert len(answers) == 4 and answers[0] == [] and len(answers[2]) <= 1 and len(answers[3]) <= 3
 
 
@@ -200,6 +203,7 @@ def test_a_classifier_that_counts_end_tokens_takes_a_text_that_spells_one():
     )
     ours = dfl_dist.load_model("run")
     torch.testing.assert_close(ours(rows[-2:])[1], ours(["a x x b x x c"])[0])  # x is unknown too
+    assert "exported tokenizer as a special token" in command("export", "run", "--out=export")[2]
 
 
 def test_an_encoder_decoder_is_refused_by_name_unless_it_is_told_to_tag():
@@ -253,3 +257,60 @@ def test_a_completion_mask_keeps_the_prompt_out_of_the_loss():
         assert (
             train(dataset=file, model="llama", rounds=1, out=f"of-{file}").metrics[-1]["test_loss"] == wanted
         )
+
+
+@pytest.mark.parametrize(("suffix", "length"), [("jsonl", None), ("json", 5)])
+def test_tokens_in_named_splits_are_cut_to_max_length_and_evaluated_whole(suffix, length):
+    rng, splits = np.random.default_rng(0), {}
+    Path("tokens").mkdir()
+    for name, sizes in {"train": [4, 5, 6, 7, 8, 9], "val": [5, 7], "test": [7, 7, 7]}.items():
+        splits[name] = rows = [
+            {
+                "input_ids": rng.integers(8, 28, size).tolist(),
+                "completion_mask": (np.arange(size) > 2 * n).tolist(),
+            }
+            for n, size in enumerate(sizes)
+        ]
+        for row in rows:
+            row["completion_mask"][-1] = True
+        text = json.dumps(rows) if suffix == "json" else "\n".join(map(json.dumps, rows))
+        Path(f"tokens/{name}.{suffix}").write_text(text)
+    result = train(dataset="tokens", model=of_letters(), rounds=1, clients=2, max_length=length)
+    for name in ("val", "test"):
+        losses = []
+        for row in splits[name]:
+            x, counts = (torch.tensor(row[column][:length]) for column in ("input_ids", "completion_mask"))
+            scores = result.model(x[None]).logits[0, :-1]
+            losses += functional.cross_entropy(scores, x[1:], reduction="none")[counts[1:]].tolist()
+        found = result.metrics[-1][f"{name}_loss"], evaluate(f"--dataset=tokens/{name}.{suffix}")["test_loss"]
+        assert found == pytest.approx([np.mean(losses)] * 2, abs=1e-6)
+
+
+def _losses(keys):
+    return {name: value for name, value in train(**keys).metrics[-1].items() if name.endswith("loss")}
+
+
+def test_a_run_on_answers_resumes_on_two_ranks_as_on_one():
+    write_lines([{"ask": row["text"][::-1], "text": row["text"]} for row in some_texts()])
+    keys = TEXT | LORA | {"prompt_column": "ask", "model": of_letters(), "clients": 3, "val_fraction": 0.3}
+    wanted = _losses(keys | {"rounds": 2, "out": "whole"})
+    train(**keys)
+    assert len(wanted) >= 3 and on_ranks(2, _losses, keys | {"rounds": 2}) == pytest.approx(wanted, rel=1e-6)
+
+
+def test_json_lines_keep_the_text_that_a_spreadsheet_would_run():
+    write_lines([{"text": "ab- x" * 6}] * 10)
+    train(**TEXT | LEARNS | {"lr": 0.003, "local_epochs": 2}, model="transformer", max_length=5)
+    write_lines([{"text": "ab"}])
+    words = "predict", "run", "rows.jsonl", "--max_new_tokens=3"
+    assert "end in .jsonl" in command(*words, "--out=answers.csv")[2]
+    assert read_rows("answers.csv")[0]["prediction"] == "'- x"
+    assert [command(*words, "--out=answers.jsonl")[::2] for _ in range(2)] == [(0, "")] * 2
+    assert json.loads(Path("answers.jsonl").read_text())["prediction"] == "- x"
+
+
+def test_the_test_samples_that_lose_their_answers_are_counted(caplog):
+    splits, sizes = ["train"] * 5 + ["test"] * 3, [1, 2, 3, 2, 9, 1, 9, 9]
+    write_lines([{"ask": "a " * n, "text": "b", "split": s} for n, s in zip(sizes, splits, strict=True)])
+    train(**TEXT, prompt_column="ask", split_column="split", model=of_letters(), max_length=6, rounds=1)
+    assert "3 of them keep no answer, and are left out, among them 2 of the 3 test samples" in caplog.text
