@@ -150,7 +150,7 @@ def _start(plan: Plan, world: World, held: ExitStack) -> Rounds | Result:
     # Once this is gathered, every rank has read, and none has failed.
     histories = world.gather(folder.read_metrics(out) if rounds.done and is_first else None)
     # A site that was lost may lack the last evaluation, which all then make again.
-    earlier = min(
+    earlier: list[dict[str, Any]] = min(
         (lines for lines in histories if lines is not None),
         key=lambda lines: sum(map(len, lines)),
         default=[],

@@ -299,17 +299,20 @@ SIGNS = with_targets(lambda x: np.where(x[:, 0] + x[:, 1] > 0, 1, -1))
         (sigmoid_by_hand, lambda p, y: entropy(p[:, 0].clamp(1e-6, 1 - 1e-6), y), BINARY, 0.5),
         (sigmoid_by_hand, lambda p, y: -torch.where(y == 1, p[:, 0], 1 - p[:, 0]).log(), BINARY, 0.5),
         (torch.flatten, lambda z, y: squared(z.sigmoid(), y), BINARY, 0),
-        (torch.flatten, lambda z, y: squared(z, 2 * y - 1), BINARY, 0),
+        (torch.flatten, lambda z, y: squared(z, 2 * y - 1) / 2, SIGNS, 0),
         (nn.Identity(), lambda z, y: hinge(z, 2 * y - 1), SIGNS, 0),
         (nn.Identity(), lambda z, y: (z[:, 0] * (1 - 2 * y)).relu(), BINARY, 0),
     ],
 )
 def test_outputs_are_cut_where_their_loss_parts_the_classes(end, loss, data, cut):
     y = data["y_test"] > 0
-    model = Ending(y[0].size, end).double()
-    outcome = run(
-        KEYS | {"loss": loss, "engine": "eager", "rounds": 4}, 1, lambda: Ending(y[0].size, end), data
-    )
+
+    def build():
+        model = Ending(1, end)
+        model.body = nn.Linear(5, y[0].size)
+        return model
+
+    model, outcome = build().double(), run(KEYS | {"loss": loss, "lr": 0.01}, 1, build, data)
     model.load_state_dict(dfl_dist.load_weights(outcome.out))
     outputs, line = model(torch.from_numpy(data["x_test"])).detach().reshape(y.shape), outcome.lines[-1]
     assert ((outputs > 0) != (outputs > 0.5)).any()

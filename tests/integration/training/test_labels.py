@@ -33,12 +33,12 @@ def squared(outputs, labels):
     return (outputs[:, 0] - labels).square()
 
 
-def test_a_regression_on_counts_sees_the_counts_and_disowns_its_accuracy(caplog):
+def test_a_regression_on_counts_sees_the_counts_and_has_no_accuracy():
     model = nn.Linear(3, 1, bias=False)
     nn.init.zeros_(model.weight)
     last = train(model, (-4, 10, 100), lr=0, loss=f"{__name__}:squared").metrics[-1]
     assert last["test_loss"] == pytest.approx((16 + 100 + 10_000) / 3)
-    assert "accuracy means nothing" in caplog.text
+    assert "test_accuracy" not in last
 
 
 def test_two_labels_and_one_output_are_0_and_1(caplog):
