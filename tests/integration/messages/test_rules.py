@@ -277,7 +277,7 @@ def test_attackers_whose_own_models_are_nan_end_no_robust_run(engine):
     ],
 )
 def test_it_warns_of_more_attackers_than_the_rule_can_bear(keys, warns):
-    outcome = run(BASE | {"topology": "full", "attack": "alie", "rounds": 1} | keys)
+    outcome = run(BASE | {"topology": "full", "attack": "noise", "rounds": 1} | keys)
     assert any("can bear" in text for text in outcome.summary["warnings"]) == warns
 
 
