@@ -13,6 +13,10 @@ def _names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
+def _dim_of_pieces(pieces: Any, dim: int = 0) -> int:
+    return dim
+
+
 def _dim(dim: Any = None, *_: Any, **__: Any) -> Any:
     return dim
 
@@ -45,8 +49,7 @@ _LAYERS = {
 _AXES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_names("softmax log_softmax sum mean std var amax amin max min logsumexp cumsum"), _dim),
     **dict.fromkeys(_names("cat concat stack unbind squeeze unsqueeze unflatten"), _dim),
-    "chunk": lambda chunks, dim=0: dim,
-    "split": lambda size, dim=0: dim,
+    **dict.fromkeys(_names("chunk split"), _dim_of_pieces),
     "transpose": lambda dim0, dim1: (dim0, dim1),
     "movedim": lambda source, destination: (source, destination),
     "normalize": lambda p=2, dim=1, **_: dim,

@@ -43,7 +43,8 @@ def pooled(task: Task, outcomes: np.ndarray | None, gather: Gather) -> np.ndarra
         truths, scores = zip(*(_counted(truth, _bins(z, gather), gather) for truth, z in labels), strict=True)
         columns += [*truths, *scores]
     elif width > OWN and isinstance(task, Regression):
-        return _of_regression(columns, *np.split(own[:, OWN:], 2, axis=1), int(count), gather)
+        targets, errors = np.split(own[:, OWN:], 2, axis=1)
+        return _of_regression(columns, targets, errors, int(count), gather)
     return np.column_stack([np.broadcast_to(column, int(count)) for column in columns]).astype(np.float64)
 
 

@@ -157,8 +157,8 @@ def _plan(
     config = _with_recorded_choices(config, stored)
     config = config.updated({"lr": stable_lr(config, data)}) if config.lr is None else config
     topology = Topology(select(config, GraphSettings), matrix) if gossips else None
-    chosen, own = algorithm.choose_keys(topology), config.keys_of("algorithm")
-    config = config.updated({f"algorithm.{name}": chosen[name] for name in chosen.keys() & own.keys()})
+    chosen, declared = algorithm.choose_keys(topology), config.keys_of("algorithm")
+    config = config.updated({f"algorithm.{name}": chosen[name] for name in chosen.keys() & declared.keys()})
     messages = MessageRules(
         config, topology, TASKS[data.dataset.task](data.dataset.classes), algorithm.refuses
     )
