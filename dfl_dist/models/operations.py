@@ -13,7 +13,7 @@ def _names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-def _dim_of_pieces(pieces: Any, dim: int = 0) -> int:
+def _dim_of_pieces(pieces: Any, dim: Any = 0) -> Any:
     return dim
 
 
