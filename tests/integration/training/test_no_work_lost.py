@@ -43,8 +43,8 @@ def outcome(keys):
 )
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_failed_evaluation_loses_no_round_and_is_made_up_for(ranks, logged, saved, keep):
-    # Without BatchNorm, every rank evaluates a share of even a small test set.
-    keys = FRAGILE | {"keep": keep, "engine": "eager", "model": "linear"}
+    # The small test set is one chunk, on rank 0. The last rank evaluates only its clients' own models.
+    keys = FRAGILE | {"keep": keep, "engine": "eager", "model": "linear", "client_eval_every": 2}
     Path("fail").write_text(str(logged))
     assert on_ranks(ranks, outcome, keys) == "failed"
     assert (summary()["status"], checkpoints()) == ("failed", [f"round-{saved:06d}"])
