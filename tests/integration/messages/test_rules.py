@@ -357,6 +357,8 @@ def test_the_pretended_gpu_gives_the_cpus_result(case):
         "topology": None if "server" in case else "ring",
         "clients": 5,
     }
+    if keys.get("attack") == "alie":
+        keys["attack_scale"] = 1  # it has no default for one attacker
     ranks = 3 if case == "8 bits, trimmed" else 1
     gpu_runs.assert_like_cpu(ranks=ranks, devices=("cpu", "cuda"), **keys)
 
