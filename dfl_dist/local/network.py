@@ -58,6 +58,7 @@ class Network:
 
     def running(self, graph: Graph) -> Callable[..., Tensor]:
         """Like `scores`, by a graph of the module. It may also be given other weights, by name."""
+        _ = graph.function  # made now, since torch.compile cannot trace its making
         tensors, axes = tensors_of(self.module), self.traits.score_axes
 
         def scores(x: Tensor, weights: Mapping[str, Tensor] | None = None) -> Tensor:

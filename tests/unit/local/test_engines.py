@@ -1,5 +1,7 @@
 """The engines against `eager`, and the rule that picks one on a CPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -51,7 +53,8 @@ def test_a_convolutional_model(engine):
     assert_like_eager(lambda: convolutional(nn.GroupNorm(2, 4)), engine, **RULES["sam"])
 
 
-def test_the_compiled_engine():
+def test_the_compiled_engine_takes_the_step_as_one_graph(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
     assert_like_eager(dense, "compiled", **RULES["sam"])
 
 
